@@ -1,0 +1,1 @@
+"""From a rollout's records and facts to its trajectory. Pure and synchronous; arrival order never matters."""

@@ -1,0 +1,104 @@
+"""A break explains a call that does not extend the earlier call that it most resembles.
+
+Calls are taken in the order that they ran, as far as that is known, and each marks its path in the tree. Where a
+prompt leaves the marked paths is its break, and the first call to have come that way is its nearest.
+"""
+
+from bisect import bisect_left
+
+import numpy as np
+
+from rollstitch.assembly.link import Forest
+from rollstitch.records.arrays import INT32, TOKEN_BYTES
+from rollstitch.records.log import Call
+from rollstitch.records.media import shared_length
+from rollstitch.records.trajectory import Break, Cause
+from rollstitch.records.tree import Segment, find_tokens
+
+SHOWN_TOKENS = 12
+
+
+def find_breaks(forest: Forest) -> list[Break]:
+    calls = _in_running_order(forest)
+    marks = _Marks()
+    breaks = []
+    for call in calls:
+        shared = min(marks.add(call), call.prompt_length)
+        parents = [forest.parent[call]] if call in forest.parent else forest.ambiguous.get(call)
+        if call is calls[0] or (parents and shared <= parents[0].length):
+            continue
+        nearest = marks.first_through(call.segment, shared) if shared else calls[0]
+        if found := _break_between(call, nearest, shared):
+            breaks.append(found)
+    return breaks
+
+
+def _in_running_order(forest: Forest) -> list[Call]:
+    times: dict[Call | None, float] = {None: 0.0}
+    for call in forest.calls:
+        if not (finished := call.fields.get("created_at")):
+            return forest.calls
+        times[call] = max(finished, times[forest.parent.get(call)])  # clocks differ between servers
+    return sorted(forest.calls, key=times.__getitem__)
+
+
+class _Marks:
+    def __init__(self) -> None:
+        # For each segment, how far each call that went further than those before it got.
+        self._reached: dict[Segment, tuple[list[int], list[Call]]] = {}
+
+    def add(self, call: Call) -> int:
+        """Marks the call's path, and returns how much of it was marked before."""
+        segment: Segment | None = call.segment
+        length = call.length
+        while segment is not None:
+            lengths, calls = self._reached.setdefault(segment, ([], []))
+            marked = lengths[-1] if lengths else None
+            if marked is None or marked < length:
+                lengths.append(length)
+                calls.append(call)
+            if marked is not None:
+                return min(marked, length)
+            length, segment = segment.start, segment.parent
+        return 0
+
+    def first_through(self, segment: Segment, length: int) -> Call:
+        lengths, calls = self._reached[segment.holding(length)]
+        return calls[bisect_left(lengths, length)]
+
+
+def _break_between(call: Call, nearest: Call, shared: int) -> Break | None:
+    position = shared_length(call.media, nearest.media, shared)
+    if position == shared:
+        if shared == nearest.length:
+            return None  # it does extend that call
+        if shared == call.prompt_length and shared <= nearest.prompt_length:
+            return None  # a retry, or an earlier turn
+    return Break(
+        model_call_id=call.id,
+        nearest_call_id=nearest.id,
+        position=position,
+        region="prompt" if position < nearest.prompt_length else "generation",
+        expected=_ids(nearest, position, min(position + SHOWN_TOKENS, nearest.length)),
+        found=_ids(call, position, min(position + SHOWN_TOKENS, call.prompt_length)),
+        before=_ids(call, max(position - SHOWN_TOKENS, 0), position),
+        cause="media_changed" if position < shared else _cause(call, nearest, position),
+    )
+
+
+def _cause(call: Call, nearest: Call, position: int) -> Cause:
+    rest = call.segment.read(position, call.prompt_length)
+    ending = nearest.segment.read(max(position, nearest.length - SHOWN_TOKENS), nearest.length)
+    if position < nearest.prompt_length:
+        return "prompt_edited" if find_tokens(rest, ending) >= 0 else "unrelated_prompt"
+    # Removed text leaves a shorter reply that still ends as the real one did.
+    kept = find_tokens(rest, ending[-TOKEN_BYTES:]) + 1
+    is_suffix = 0 < kept < nearest.length - position and rest.startswith(
+        nearest.segment.read(nearest.length - kept, nearest.length)
+    )
+    return "generation_removed" if is_suffix or not rest else "generation_changed"
+
+
+def _ids(call: Call, start: int, stop: int) -> list[int]:
+    ids: list[int] = np.frombuffer(call.segment.read(start, stop), INT32).tolist()
+    return ids

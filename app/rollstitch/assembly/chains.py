@@ -1,0 +1,46 @@
+"""The root-to-leaf chains that are left once retries and the terminal's descendants are gone."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from operator import attrgetter
+
+from rollstitch.assembly.link import Forest
+from rollstitch.records.log import Call
+
+_BY_ID = attrgetter("id")
+
+
+@dataclass(slots=True)
+class Chains:
+    roots: list[Call]
+    # Each chain's calls that no earlier chain holds. So a shared call is in one list, and the last of each is a leaf.
+    owned: list[list[Call]]
+
+
+def chains_of(forest: Forest, dropped: Container[Call], terminal: Call | None) -> Chains:
+    """The terminal's chain first, then the others by their call ids from the root."""
+    children: dict[Call | None, list[Call]] = {}
+    for call in forest.calls:
+        if call not in dropped:
+            children.setdefault(forest.parent.get(call), []).append(call)
+    roots = children.get(None, [])
+    scored = forest.path_to(terminal)
+    owned = [scored] if scored else []
+    if len(scored) == len(forest.calls):
+        return Chains(roots, owned)
+
+    taken = set(scored)
+    chain: list[Call] = []
+    stack = sorted(roots, key=_BY_ID, reverse=True)
+    while stack:
+        call = stack.pop()
+        if call not in taken:
+            chain.append(call)
+        if call is terminal:
+            continue
+        if following := children.get(call):
+            stack += sorted(following, key=_BY_ID, reverse=True) if len(following) > 1 else following
+        else:
+            owned.append(chain)
+            chain = []
+    return Chains(roots, owned)

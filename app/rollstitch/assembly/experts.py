@@ -1,0 +1,101 @@
+"""Stitches a sample's routed experts together. Row i is for input position i, so it depends on i + 1 tokens.
+
+The rows that produced a call's tokens come from that call. Any other row comes from a call of the same model that
+computed the same prefix: one of the chain if there is one, else the first by id.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+
+import numpy as np
+
+from rollstitch.records.arrays import Array
+from rollstitch.records.log import Call, Payload
+from rollstitch.records.media import shared_length
+from rollstitch.records.routes import GAP, narrowed
+from rollstitch.records.tree import Segment
+
+Rows = tuple[Call, int, int]  # a call, and a half-open range of positions that it has rows for
+
+
+def first_row(call: Call) -> int:
+    return call.fields.get("routed_experts_start") or 0
+
+
+def rows_of(call: Call, payload: Payload) -> Array | None:
+    """The call's rows from `first_row` on, without a filler; None if it has none that fit its tokens."""
+    if payload.routed_experts is None:
+        return None
+    experts, needed = payload.routed_experts.experts, call.length - 1 - first_row(call)
+    return experts[:needed] if needed > 0 and len(experts) in (needed, needed + 1) else None
+
+
+class RouteStitcher:
+    def __init__(self, captured: Iterable[Call], payloads: Mapping[Call, Payload]) -> None:
+        self._payloads = payloads
+        self._in_segment: dict[Segment, list[Rows]] = defaultdict(list)
+        for call in captured:
+            if "routed_experts" in call.carried:
+                for segment, start, stop in call.segment.pieces(first_row(call), call.length - 1):
+                    self._in_segment[segment].append((call, start, stop))
+
+    def stitch(self, path: list[Call], training: list[Call]) -> Array | None:
+        """[T-1, layers, k] for the chain ``path``, which ends with the calls that train; None if there is a gap."""
+        leaf = path[-1]
+        held = {call: rows for call in path if (rows := self._rows(call)) is not None}
+        if leaf not in held:
+            return None
+        dtype = np.result_type(*{rows.dtype for rows in held.values()})
+        canvas = _Canvas(np.empty((leaf.length - 1, *held[leaf].shape[1:]), dtype))
+        for call, rows in held.items():
+            canvas.fill(rows, first_row(call), max(first_row(call), call.prompt_length - 1), call.length - 1)
+        # Another call's prefill may disagree with the decoding that chose these tokens, so it cannot stand in.
+        if any(canvas.lacks(call.prompt_length - 1, call.length - 1) for call in training):
+            return None
+        same_chain = ((call, first_row(call), call.prompt_length - 1) for call in held)
+        for call, start, stop in chain(same_chain, self._beside(leaf)):
+            if canvas.lacks(start, stop) and (rows := self._rows(call)) is not None:
+                canvas.fill(rows, first_row(call), start, stop)
+            if not canvas.missing:
+                return narrowed(canvas.experts)
+        return None
+
+    def _rows(self, call: Call) -> Array | None:
+        return rows_of(call, self._payloads[call]) if "routed_experts" in call.carried else None
+
+    def _beside(self, leaf: Call) -> Iterator[Rows]:
+        shared = [
+            (call, start, min(stop, end))
+            for segment, _, end in leaf.segment.pieces(0, leaf.length - 1)
+            for call, start, stop in self._in_segment.get(segment, ())
+            if start < end and call.fields.get("model") == leaf.fields.get("model")
+        ]
+        for call, start, stop in sorted(shared, key=lambda rows: rows[0].id):
+            yield call, start, shared_length(leaf.media, call.media, stop)
+
+
+class _Canvas:
+    def __init__(self, experts: Array) -> None:
+        self.experts = experts
+        self.missing = len(experts)
+        self._filled = bytearray(len(experts))
+
+    def lacks(self, start: int, stop: int) -> bool:
+        return self._filled.find(0, start, stop) >= 0
+
+    def fill(self, rows: Array, first: int, start: int, stop: int) -> None:
+        """Copies the rows of ``start:stop`` that are still lacking and are no gap."""
+        if rows.shape[1:] != self.experts.shape[1:]:
+            return
+        if not np.can_cast(rows.dtype, self.experts.dtype):
+            self.experts = self.experts.astype(np.result_type(rows.dtype, self.experts.dtype))
+        filled = np.frombuffer(self._filled, np.bool_)[start:stop]
+        source, wanted = rows[start - first : stop - first], ~filled
+        if source.dtype.kind == "i":
+            wanted &= ~(source == GAP).any(axis=(1, 2))
+        count = int(np.count_nonzero(wanted))
+        where = slice(None) if count == len(wanted) else wanted
+        self.experts[start:stop][where] = source[where]
+        filled |= wanted
+        self.missing -= count

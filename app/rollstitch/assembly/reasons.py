@@ -1,0 +1,77 @@
+"""Why a rollout is masked: each code's explanation and cure, and the gaps in a log that mask in every mode."""
+
+from collections.abc import Iterable
+
+from rollstitch.records.ledger import Ledger
+from rollstitch.records.requests import Facts
+from rollstitch.records.trajectory import MaskReason
+
+_DETAILS = {
+    "no_calls": "no call was captured; check the rollout id, the run and the attempt that the sender uses",
+    "no_trainable_generation": "every call is empty, cancelled or a side call",
+    "conflicting_capture": "a call id was sent twice with different content; give each call its own id",
+    "call_lost": "the agent got a reply that could not be captured",
+    "ambiguous_parent": "several calls generated the tokens that these continue; state parent_call_id",
+    "unresolved_retry": "these calls answer a prompt more than once and nothing shows which reply the agent kept; "
+    "name the terminal call, or send created_at",
+    "multiple_roots": "these calls start separate chains (see breaks); flag side calls, or use mode terminal or forest",
+    "multiple_chains": "the rollout forks into the chains that end at these calls; use mode terminal or forest",
+    "store_corrupt": "a stored record of this rollout fails its checksum; check the store's disk",
+    "unsafe_projection": "a sample failed its check against the stored records; the server's log has the cause",
+}
+
+
+def reason(code: str, call_ids: Iterable[str] = (), detail: str | None = None) -> MaskReason:
+    return MaskReason(code, sorted(set(call_ids)), detail or _DETAILS[code])
+
+
+def merged(reasons: list[MaskReason]) -> list[MaskReason]:
+    """One reason per code."""
+    by_code: dict[str, MaskReason] = {}
+    for new in reasons:
+        old = by_code.get(new.code)
+        by_code[new.code] = reason(new.code, old.call_ids + new.call_ids, f"{old.detail}. {new.detail}") if old else new
+    return list(by_code.values())
+
+
+def captured_count(ledger: Ledger) -> int:
+    return len(ledger.calls) + len(ledger.unplaced.keys() - ledger.calls.keys())
+
+
+def unfinished(ledger: Ledger) -> list[str]:
+    cancelled = ledger.notes["cancel"]
+    return [call_id for call_id in ledger.notes["begin"] if not ledger.captured(call_id) and call_id not in cancelled]
+
+
+def absent_parents(ledger: Ledger) -> set[str]:
+    stated = {call.fields.get("parent_call_id") for call in ledger.calls.values()} - ledger.calls.keys()
+    return {parent for parent in stated if parent and parent not in ledger.unplaced}
+
+
+def gaps(ledger: Ledger, facts: Facts) -> list[MaskReason]:
+    reasons, count = [], captured_count(ledger)
+    if ledger.corrupt:
+        reasons.append(reason("store_corrupt"))
+    elif not count:
+        reasons.append(reason("no_calls"))
+    if conflicts := ledger.notes["conflict"]:
+        reasons.append(reason("conflicting_capture", conflicts))
+    if lost := ledger.notes["lost"]:
+        why = min((note.fields["reason"] for note in lost.values() if note.fields.get("reason")), default=None)
+        reasons.append(reason("call_lost", filter(None, lost), why and f"{_DETAILS['call_lost']}: {why}"))
+    if ledger.refusals and (refusals := ledger.open_refusals()):
+        detail = f"a record was refused and never resent: {refusals[0].fields['detail']}"
+        reasons.append(reason("call_refused", (note.id for note in refusals), detail))
+    if begun := unfinished(ledger):
+        detail = "a call began but was neither captured nor cancelled; seal with wait_seconds if it may still arrive"
+        reasons.append(reason("call_missing", begun, detail))
+    if parents := absent_parents(ledger):
+        reasons.append(reason("call_missing", parents, "a stated parent_call_id was never captured"))
+    if ledger.unplaced:
+        detail = "a prompt's base is absent, cyclic, too short or fails its digest; push the base, or the full prompt"
+        reasons.append(reason("call_missing", ledger.unplaced, detail))
+    if facts.expected_calls not in (None, count):
+        reasons.append(
+            reason("call_missing", (), f"expected_calls is {facts.expected_calls}, but {count} were captured")
+        )
+    return reasons

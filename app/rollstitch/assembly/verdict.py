@@ -1,0 +1,193 @@
+"""Decides what trains, or why nothing does. It reads only the log's entries, never a payload."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+from rollstitch.assembly.breaks import find_breaks
+from rollstitch.assembly.chains import Chains, chains_of
+from rollstitch.assembly.link import Forest, link
+from rollstitch.assembly.reasons import absent_parents, captured_count, gaps, merged, reason, unfinished
+from rollstitch.assembly.retries import Fate, resolve_retries
+from rollstitch.assembly.terminal import find_terminal, named_calls, names_terminal
+from rollstitch.records.ledger import Ledger
+from rollstitch.records.log import Call
+from rollstitch.records.requests import Facts, Mode, View
+from rollstitch.records.trajectory import Break, CallOutcome, Disposition, MaskReason, Metrics
+
+_QUARANTINES: tuple[Fate, ...] = ("ambiguous_parent", "unresolved_retry")
+_PARENTS_FIRST = attrgetter("prompt_length", "id")
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Verdict:
+    view: View
+    reasons: list[MaskReason]
+    metrics: Metrics
+    calls: list[CallOutcome]
+    breaks: list[Break]
+    plans: list[list[Call]]  # for each sample, the calls that train in it; none if masked
+    forest: Forest
+    captured: dict[str, Call]
+
+    def masked(self, reasons: list[MaskReason]) -> "Verdict":
+        """The same verdict with more reasons, found while its samples were built."""
+        calls = [replace(c, disposition="not_selected") if c.disposition == "trained" else c for c in self.calls]
+        metrics = replace(self.metrics, generated_tokens_delivered=0, delivered_fraction=0.0)
+        return replace(self, reasons=merged(self.reasons + reasons), metrics=metrics, calls=calls, plans=[])
+
+
+def judge(ledger: Ledger, facts: Facts, view: View, excluded: Collection[str] = ()) -> Verdict:
+    try:
+        return _judge(ledger, facts, view, excluded)
+    except Exception:
+        logger.exception("unsafe projection")
+        return refusal(view, reason("unsafe_projection"))
+
+
+def refusal(view: View, why: MaskReason) -> Verdict:
+    """The verdict on a rollout that could not be looked at."""
+    return Verdict(view, [why], Metrics(), [], [], [], link([], [], {}), {})
+
+
+def _judge(ledger: Ledger, facts: Facts, view: View, excluded: Collection[str]) -> Verdict:
+    ordered = sorted(ledger.calls.values(), key=_PARENTS_FIRST)
+    set_aside = _set_aside(ordered, ledger.notes["cancel"], set(excluded))
+    active = [call for call in ordered if call not in set_aside] if set_aside else ordered
+    empty = [call for call, why in set_aside.items() if why == "empty"]
+    forest = link(active, empty, ledger.calls)
+
+    reasons = gaps(ledger, facts)
+    if ordered and not active and not ledger.unplaced:
+        reasons.append(reason("no_trainable_generation"))
+    terminal = find_terminal(ledger, facts, forest, set_aside)
+    if isinstance(terminal, MaskReason):
+        reasons.append(terminal)
+        terminal = None
+    dropped = resolve_retries(forest, empty, terminal)
+    if terminal in dropped:
+        reasons.append(reason(dropped[terminal], (call.id for call in forest.path_to(terminal))))
+        terminal = None
+    chains = chains_of(forest, dropped, terminal)
+
+    reasons += _objections(view.mode, chains, dropped, names_terminal(facts), terminal)
+    plans = _plans(view.mode, chains, terminal)
+    reasons += _missing_required(plans, view)
+    if reasons:
+        plans = []
+    outcomes = _outcomes(ledger, ordered, forest, set_aside, dropped, plans)
+    is_one_chain = len(chains.owned) == 1 and len(chains.owned[0]) == len(active)
+    breaks = [] if is_one_chain else find_breaks(forest)
+    metrics = _metrics(ledger, outcomes, forest, chains, plans)
+    return Verdict(view, merged(reasons), metrics, outcomes, breaks, plans, forest, dict(ledger.calls))
+
+
+def is_waiting(ledger: Ledger, facts: Facts) -> bool:
+    """Whether a call that the records or the facts promise has yet to arrive."""
+    return bool(
+        set(unfinished(ledger)) - ledger.notes["lost"].keys()
+        or ledger.unplaced
+        or absent_parents(ledger)
+        or captured_count(ledger) < (facts.expected_calls or 0)
+        or (names_terminal(facts) and not named_calls(ledger, facts))
+    )
+
+
+def _set_aside(calls: list[Call], cancelled: Collection[str], excluded: set[str]) -> dict[Call, Disposition]:
+    set_aside: dict[Call, Disposition] = {}
+    for call in calls:
+        if call.id in cancelled:
+            set_aside[call] = "cancelled"
+        elif call.id in excluded or call.fields.get("side_call"):
+            set_aside[call] = "side_call"
+        elif not call.generated:
+            # An empty reply's sequence equals its prompt, so it would pass for its own retry's parent.
+            set_aside[call] = "empty"
+    return set_aside
+
+
+def _objections(
+    mode: Mode, chains: Chains, dropped: dict[Call, Fate], is_named: bool, terminal: Call | None
+) -> list[MaskReason]:
+    reasons = []
+    if dropped and (mode == "single" or (mode != "terminal" and terminal is None)):
+        for code in _QUARANTINES:
+            if call_ids := [call.id for call, fate in dropped.items() if fate == code]:
+                reasons.append(reason(code, call_ids))
+    if mode == "single" and len(chains.roots) > 1:
+        reasons.append(reason("multiple_roots", (call.id for call in chains.roots)))
+    if mode == "single" and len(chains.owned) > len(chains.roots):
+        reasons.append(reason("multiple_chains", (chain[-1].id for chain in chains.owned)))
+    if mode == "terminal" and not is_named:
+        reasons.append(reason("terminal_not_found", (), "mode terminal needs terminal_call_id or terminal_response_id"))
+    return reasons
+
+
+def _plans(mode: Mode, chains: Chains, terminal: Call | None) -> list[list[Call]]:
+    if mode == "terminal":
+        return chains.owned[:1] if terminal else []
+    if mode == "per_request":
+        return [[call] for chain in chains.owned for call in chain]
+    return chains.owned
+
+
+def _missing_required(plans: list[list[Call]], view: View) -> list[MaskReason]:
+    return [
+        reason("missing_required", lacking, f"these calls were captured without {name}, which the view requires")
+        for name in sorted(set(view.require))
+        if (lacking := [c.id for plan in plans for c in plan if name not in c.carried and not c.fields.get(name)])
+    ]
+
+
+def _outcomes(
+    ledger: Ledger,
+    ordered: list[Call],
+    forest: Forest,
+    set_aside: dict[Call, Disposition],
+    dropped: dict[Call, Fate],
+    plans: list[list[Call]],
+) -> list[CallOutcome]:
+    dispositions: dict[Call, Disposition] = {call: "trained" for plan in plans for call in plan}
+    for call, fate in dropped.items():
+        dispositions[call] = "abandoned_retry" if fate == "abandoned_retry" else "quarantined"
+    dispositions |= set_aside
+    parents = forest.parent
+    outcomes = [
+        CallOutcome(call.id, parents[call].id if call in parents else None, dispositions.get(call, "not_selected"))
+        for call in ordered
+    ]
+    notes = ledger.notes
+    mentioned = {
+        *notes["begin"],
+        *notes["cancel"],
+        *notes["lost"],
+        *ledger.unplaced,
+        *(key[0] for key in ledger.refusals),
+    }
+    for call_id in sorted(mentioned - ledger.calls.keys() - {""}):
+        is_cancelled = call_id in notes["cancel"] and call_id not in notes["lost"] and call_id not in ledger.unplaced
+        outcomes.append(CallOutcome(call_id, None, "cancelled" if is_cancelled else "missing"))
+    return outcomes
+
+
+def _metrics(
+    ledger: Ledger, outcomes: list[CallOutcome], forest: Forest, chains: Chains, plans: list[list[Call]]
+) -> Metrics:
+    dispositions = [outcome.disposition for outcome in outcomes]
+    captured = sum([call.generated for call in ledger.calls.values()])
+    captured += sum(copies[0].generated for call_id, copies in ledger.unplaced.items() if call_id not in ledger.calls)
+    delivered = sum([call.generated for plan in plans for call in plan])
+    return Metrics(
+        n_calls=captured_count(ledger),
+        roots=len(chains.roots),
+        chains=len(chains.owned),
+        quarantined_calls=dispositions.count("quarantined"),
+        empty_generation_calls=dispositions.count("empty"),
+        side_calls=dispositions.count("side_call"),
+        parent_link_failures=forest.link_failures,
+        generated_tokens_captured=captured,
+        generated_tokens_delivered=delivered,
+        delivered_fraction=delivered / captured if captured else 0.0,
+    )

@@ -1,0 +1,150 @@
+"""The asyncio client."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import msgpack
+
+from rollstitch.client.compression import Compressor
+from rollstitch.client.connection import DEFAULT_URL, Connection
+from rollstitch.client.pushing import Pusher
+from rollstitch.records.capture import Capture, Event
+from rollstitch.records.errors import validated
+from rollstitch.records.fields import DEFAULT_RUN, checked_id
+from rollstitch.records.replies import Batch, IngestReport, Opened, PublicRecord, RolloutPage, Runs, read_reply
+from rollstitch.records.requests import View
+from rollstitch.records.trajectory import Trajectory
+
+Pushable = Mapping[str, Any] | Capture | Event
+
+
+@dataclass(frozen=True, slots=True)
+class CapturePage:
+    records: list[Capture | Event]
+    cursor: str  # pass it as `after` to get only what is new
+    restarted: bool  # the id was reopened since `after` was given, so these are all of its records
+
+
+class AsyncClient:
+    """A client of one run. ``token`` defaults to ``ROLLSTITCH_TOKEN``.
+
+    What is safe to repeat is retried for ``retry_seconds`` while the service is unreachable or overloaded.
+    ``memory_mb`` bounds what it remembers of sent prompts.
+    """
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        run: str = DEFAULT_RUN,
+        *,
+        token: str | None = None,
+        timeout: float = 300.0,
+        retry_seconds: float = 30.0,
+        memory_mb: int = 1024,
+    ) -> None:
+        self.connection = Connection(url, run, token or os.environ.get("ROLLSTITCH_TOKEN"), timeout, retry_seconds)
+        self._compressor = Compressor(memory_mb * 2**20)
+        self._pusher = Pusher(self.connection, self._compressor)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._pusher.flushed()
+        await self.connection.close()
+
+    async def open(self, /, rollout_id: str, attempt: int | Literal["next"] = 0, **labels: Any) -> Opened:
+        """Optional. Takes ``group_id``, ``task_id`` and ``metadata``. A higher attempt discards the earlier one."""
+        body = {"rollout_id": rollout_id, "attempt": attempt, **labels}
+        return read_reply(
+            Opened, await self.connection.call("POST", "/v1/rollouts", body, is_repeatable=attempt != "next")
+        )
+
+    async def push(self, record: Pushable) -> None:
+        """Returns once the record is durable, or raises `Rejected`. Concurrent pushes share a request."""
+        await self._pusher.push(record)
+
+    async def push_many(self, records: Iterable[Pushable]) -> IngestReport:
+        """Returns once the good records are durable. The report lists the others; nothing is raised for them."""
+        return await self._pusher.push_many(records)
+
+    async def seal(self, /, rollout_id: str, **facts_and_view: Any) -> Trajectory:
+        reply = await self._seal(f"{_path(rollout_id)}/seal", facts_and_view, [rollout_id])
+        return read_reply(Trajectory, reply)
+
+    async def seal_batch(self, /, rollouts: Iterable[Mapping[str, Any] | str], **view: Any) -> list[Trajectory]:
+        """Each rollout is an id, or ``{rollout_id, ...facts}``. Also takes ``advantage`` and ``group_size``."""
+        items = [{"rollout_id": item} if isinstance(item, str) else dict(item) for item in rollouts]
+        reply = await self._seal("/v1/batches", view | {"rollouts": items}, [item.get("rollout_id") for item in items])
+        return read_reply(Batch, reply).trajectories
+
+    async def _seal(self, path: str, body: dict[str, Any], rollout_ids: list[Any]) -> Any:
+        wait = body.get("wait_seconds")
+        held = wait if isinstance(wait, int | float) and wait > 0 else 0
+        reply = await self.connection.call("POST", path, _as_samples(body), held_seconds=held)
+        for rollout_id in () if body.get("dry_run") else rollout_ids:
+            self._compressor.forget(rollout_id)
+        return reply
+
+    async def trajectory(self, /, rollout_id: str, **view: Any) -> Trajectory:
+        """A sealed rollout again."""
+        reply = await self.connection.call("GET", f"{_path(rollout_id)}/trajectory", query=_as_samples(view))
+        return read_reply(Trajectory, reply)
+
+    async def retire(self, *trajectories: Trajectory) -> list[bool]:
+        """Frees their arrays. False for one that changed after it was read: read it again, it may be masked now."""
+        consumed = [
+            {"rollout_id": t.rollout_id, "snapshot_id": t.snapshot_id, "version": t.version} for t in trajectories
+        ]
+        retired: list[bool] = (await self.connection.call("POST", "/v1/retire", {"rollouts": consumed}))["retired"]
+        return retired
+
+    async def captures(
+        self,
+        rollout_id: str,
+        after: str | None = None,
+        call_ids: Iterable[str] | None = None,
+        prompts: Literal["full", "as_sent"] = "full",
+    ) -> CapturePage:
+        """The stored records. Full prompts repeat the history, so ask for ``as_sent`` to copy a long rollout."""
+        query = {"after": after, "call_ids": None if call_ids is None else ",".join(call_ids), "prompts": prompts}
+        response = await self.connection.send("GET", f"{_path(rollout_id)}/captures", query=query)
+        unpacker = msgpack.Unpacker(max_buffer_size=0)
+        unpacker.feed(response.content)
+        records = [validated(Event, value) if "kind" in value else validated(Capture, value) for value in unpacker]
+        return CapturePage(records, response.headers["x-cursor"], response.headers["x-restarted"] == "true")
+
+    async def rollout(self, rollout_id: str) -> PublicRecord:
+        return read_reply(PublicRecord, await self.connection.call("GET", _path(rollout_id)))
+
+    async def rollouts(self, /, **listing: Any) -> RolloutPage:
+        """One page. Takes the query parameters of ``GET /v1/rollouts``."""
+        return read_reply(RolloutPage, await self.connection.call("GET", "/v1/rollouts", query=listing))
+
+    async def delete(self, rollout_id: str) -> bool:
+        """Forgets the rollout, so that its id can be used again. False if there was none."""
+        self._compressor.forget(rollout_id)
+        return bool((await self.connection.call("DELETE", _path(rollout_id)))["deleted"])
+
+    async def runs(self) -> Runs:
+        return read_reply(Runs, await self.connection.call("GET", "/v1/runs"))
+
+    async def delete_run(self) -> int:
+        """Forgets every rollout of this client's run, and returns how many there were."""
+        return int((await self.connection.call("DELETE", f"/v1/runs/{self.connection.run}"))["deleted"])
+
+
+def _path(rollout_id: str) -> str:
+    return f"/v1/rollouts/{checked_id('rollout_id', rollout_id)}"
+
+
+def _as_samples(request: dict[str, Any]) -> dict[str, Any]:
+    """`Trajectory.response` is built here from the sample, so the quadratic form never crosses the wire."""
+    if "format" in request:
+        validated(View, {"format": request["format"], "mode": request.get("mode", "single")})
+    return request | {"format": "samples"}

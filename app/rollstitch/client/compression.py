@@ -1,0 +1,100 @@
+"""Leaves out of each capture what the server has had before: the prompt's known prefix, and its routed experts.
+
+Each delta asks the server to refuse it unless its base is there. So this memory may be wrong or lost at no risk.
+A record that looks invalid is sent as it is, because the server must see it to mask its rollout.
+"""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from cachetools import LRUCache
+
+from rollstitch.records import arrays
+from rollstitch.records.arrays import TOKEN_BYTES
+from rollstitch.records.media import Span, shared_length, sorted_spans
+from rollstitch.records.routes import GAP, narrowed
+from rollstitch.records.tree import TokenTree, digest_text
+
+_OVERHEAD = 1500  # bytes of Python objects around a tree
+
+
+@dataclass(slots=True)
+class _Routed:
+    """How many leading rows of routes the server has for a call's sequence, and what they were computed from."""
+
+    rows: int
+    model: object
+    media: list[Span]
+
+
+@dataclass(slots=True)
+class _Sent:
+    attempt: object
+    tree: TokenTree = field(default_factory=TokenTree)
+    routed: dict[str, _Routed] = field(default_factory=dict)
+
+
+class Compressor:
+    def __init__(self, memory_bytes: int) -> None:
+        self._sent: LRUCache[str, _Sent] = LRUCache(memory_bytes, lambda s: min(s.tree.size + _OVERHEAD, memory_bytes))
+
+    def forget(self, rollout_id: str) -> None:
+        self._sent.pop(rollout_id, None)
+
+    def compress(self, record: dict[str, Any]) -> dict[str, Any]:
+        if "kind" in record or record.get("prompt_base") is not None or record.get("prompt_is_delta"):
+            return record
+        try:
+            rollout_id, call_id = record["rollout_id"], record["model_call_id"]
+            prompt = np.ascontiguousarray(arrays.naturals(record["prompt_token_ids"]))
+            generation = arrays.naturals(record["generation_token_ids"])
+            logprobs = arrays.floats(record["generation_log_probs"])
+        except (KeyError, ValueError):
+            return record
+        if not (len(prompt) and isinstance(rollout_id, str) and isinstance(call_id, str)):
+            return record
+
+        sent = self._sent.get(rollout_id)
+        if sent is None or sent.attempt != record.get("attempt", 0):
+            sent = _Sent(record.get("attempt", 0))
+        tree, tokens = sent.tree, prompt.data.cast("B")
+        segment, known = tree.follow(tree.root, 0, tokens)
+        base = segment.owner
+        record = record | {
+            "prompt_token_ids": prompt[known:],
+            "generation_token_ids": generation,
+            "generation_log_probs": logprobs,
+        }
+        if known:
+            digest = digest_text(segment.digest(known))
+            record["prompt_base"] = {"model_call_id": base, "length": known, "digest": digest, "must_exist": True}
+        tree.insert(segment, known, b"".join([tokens[known * TOKEN_BYTES :], generation.tobytes()]), call_id)
+        # NeMo Gym wants its entries back exactly as it put them.
+        has_routes = record.get("routed_experts") is not None and "schema_version" not in record
+        if has_routes and (routed := _trim_routes(record, sent.routed.get(base), known, len(prompt))):
+            sent.routed[call_id] = routed
+        self._sent[rollout_id] = sent
+        return record
+
+
+def _trim_routes(record: dict[str, Any], base: _Routed | None, known: int, prompt_length: int) -> _Routed | None:
+    """Drops the rows that the server has through ``base``, and returns what it will have through this call."""
+    try:
+        start, model = operator.index(record.get("routed_experts_start") or 0), record.get("model")
+        media = sorted_spans(record.get("media"))
+        covered = min(base.rows, shared_length(base.media, media, known)) if base and base.model == model else 0
+        first = max(start, min(covered, prompt_length - 1))  # the rows that produced its tokens must be its own
+        experts = narrowed(arrays.integers(record["routed_experts"], dimensions=3)[first - start :])
+    except (ValueError, TypeError, KeyError):
+        return None
+    if start < 0 or not len(experts):
+        return None
+    if first > start:
+        record["routed_experts_start"] = first
+    record["routed_experts"] = experts
+    if first <= covered:
+        gaps = (experts == GAP).any(axis=(1, 2)).nonzero()[0].tolist() if experts.dtype.kind == "i" else []
+        covered = min(prompt_length + len(record["generation_token_ids"]) - 1, first + min(gaps, default=len(experts)))
+    return _Routed(covered, model, media)

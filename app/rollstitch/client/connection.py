@@ -1,0 +1,111 @@
+"""Requests to one run of one service: msgpack both ways, problem documents as errors, and retries."""
+
+import asyncio
+import random
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import httpx
+import msgpack
+import orjson
+
+from rollstitch.records import wire
+from rollstitch.records.errors import RollstitchError, Unavailable, error_for
+from rollstitch.records.fields import checked_id
+
+DEFAULT_URL = "http://127.0.0.1:8470"
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+
+
+class _Retry(Exception):
+    def __init__(self, error: RollstitchError, after: float = 0) -> None:
+        super().__init__(str(error))
+        self.error, self.after = error, after
+
+
+class Connection:
+    def __init__(self, url: str, run: str, token: str | None, timeout: float, retry_seconds: float) -> None:
+        self.url, self.run = url.rstrip("/"), checked_id("run", run)
+        self._timeout, self._retry_seconds = timeout, retry_seconds
+        self._http = httpx.AsyncClient(limits=httpx.Limits(max_connections=64, keepalive_expiry=60))
+        self._headers = {"content-type": wire.MSGPACK, "accept": wire.MSGPACK}
+        if token:
+            self._headers["authorization"] = f"Bearer {token}"
+        self._push_url = httpx.URL(
+            f"{self.url}/v1/captures", params={"run": run}
+        )  # parsing one costs a tenth of a push
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def call(self, method: str, path: str, body: Any = None, **options: Any) -> Any:
+        content = None if body is None else wire.pack(body)
+        return msgpack.unpackb((await self.send(method, path, content, **options)).content)
+
+    async def push(self, content: bytes) -> Any:
+        return msgpack.unpackb((await self._send("POST", self._push_url, content)).content)
+
+    async def send(
+        self,
+        method: str,
+        path: str,
+        content: bytes | None = None,
+        query: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> httpx.Response:
+        params = {name: value for name, value in (query or {}).items() if value is not None}
+        return await self._send(
+            method, httpx.URL(self.url + path, params={"run": self.run} | params), content, **options
+        )
+
+    async def _send(
+        self, method: str, url: httpx.URL, content: bytes | None, held_seconds: float = 0, is_repeatable: bool = True
+    ) -> httpx.Response:
+        """``held_seconds`` is how long the server may hold the request on purpose."""
+        seconds = {"connect": 10.0, "read": self._timeout + held_seconds, "write": self._timeout, "pool": None}
+        request = httpx.Request(method, url, headers=self._headers, content=content, extensions={"timeout": seconds})
+        deadline, pause = time.monotonic() + self._retry_seconds, _FIRST_PAUSE
+        while True:
+            try:
+                return await self._once(request, is_repeatable)
+            except _Retry as retry:
+                wait = max(retry.after, pause) * random.uniform(
+                    1, 1.5
+                )  # jitter, so that a crowd does not return at once
+                if time.monotonic() + wait > deadline:
+                    raise retry.error from retry.__cause__
+            await asyncio.sleep(wait)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+    async def _once(self, request: httpx.Request, is_repeatable: bool) -> httpx.Response:
+        try:
+            response = await self._http.send(request)
+        except httpx.TransportError as cause:
+            detail = (
+                f"no answer from {self.url} ({str(cause) or type(cause).__name__}); is rollstitch serve running there?"
+            )
+            error = Unavailable("unreachable", detail)
+            was_sent = not isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout)
+            if isinstance(cause, httpx.UnsupportedProtocol) or (was_sent and not is_repeatable):
+                raise error from cause
+            raise _Retry(error) from cause
+        # A report of rejected records is an answer, whatever its status.
+        if response.headers.get("content-type") == wire.MSGPACK:
+            return response
+        problem = _problem_in(response)
+        if isinstance(problem, Unavailable) and (is_repeatable or problem.status == 429):
+            after = response.headers.get("retry-after", "")
+            raise _Retry(problem, float(after) if after.isdecimal() else 0)
+        raise problem
+
+
+def _problem_in(response: httpx.Response) -> RollstitchError:
+    try:
+        problem = orjson.loads(response.content)
+        return error_for(response.status_code, problem["code"], problem["detail"])
+    except (ValueError, KeyError, TypeError):
+        detail = (
+            f"{response.url.copy_with(query=None)} answered {response.status_code}, not as rollstitch; check the URL"
+        )
+        return error_for(response.status_code, "unexpected_reply", detail)

@@ -1,0 +1,222 @@
+"""The records that senders push: the capture of one model call, and the events around one."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Annotated, Any, Literal, NotRequired, Self
+
+from pydantic import Field, PlainValidator, WithJsonSchema, model_validator, with_config
+from typing_extensions import TypedDict
+
+from rollstitch.records import arrays
+from rollstitch.records.arrays import Array, TokenIds
+from rollstitch.records.carrier import Heads, SamplingMask
+from rollstitch.records.errors import Invalid, validated
+from rollstitch.records.fields import STRICT, Id, JsonObject, Label, Natural, StrictModel, is_id
+from rollstitch.records.framing import Unreadable
+from rollstitch.records.routes import RoutedExperts
+
+HIGHEST_LOGPROB = 1e-3
+ENGINE_SENTINEL = -9999.0
+EVENT_KINDS = ("begin", "cancel", "lost")
+
+
+@with_config(STRICT)
+class PromptBase(TypedDict):
+    """The prompt starts with the first ``length`` tokens of another call's prompt and generation."""
+
+    model_call_id: Id
+    length: Natural
+    digest: NotRequired[Label | None]
+    must_exist: NotRequired[bool]  # refuse the record (base_unknown) rather than wait for its base
+
+
+@with_config(STRICT)
+class VersionSpan(TypedDict):
+    version: Label | Annotated[int, Field(ge=0, lt=2**63)]
+    start: Natural
+    end: Natural
+
+
+@with_config(STRICT)
+class MediaSpan(TypedDict):
+    offset: Natural
+    length: Annotated[Natural, Field(ge=1)]
+    digest: Label
+
+
+def _logprobs(value: object) -> Array:
+    logprobs = arrays.floats(value)
+    if logprobs.size:
+        # Both searches stop at a NaN, which then fails either comparison.
+        if not logprobs[index := logprobs.argmax()] <= HIGHEST_LOGPROB:
+            raise ValueError(f"holds {logprobs[index]} at index {index}; send finite log probabilities, not logits")
+        if not logprobs[index := logprobs.argmin()] > ENGINE_SENTINEL:
+            raise ValueError(
+                f"holds {logprobs[index]} at index {index}, an engine's mark for a missing value; "
+                "send the sampled token's real log probability"
+            )
+    return logprobs
+
+
+LogProbs = Annotated[
+    Array,
+    PlainValidator(_logprobs),
+    WithJsonSchema(arrays.schema("number", exclusiveMinimum=ENGINE_SENTINEL, maximum=HIGHEST_LOGPROB)),
+]
+
+
+class Capture(StrictModel):
+    """The exact tokens of one model call. A NeMo Gym ``TokenEntry`` is one as it stands."""
+
+    rollout_id: Id
+    model_call_id: Id
+    prompt_token_ids: TokenIds
+    generation_token_ids: TokenIds
+    generation_log_probs: LogProbs
+    top_logprobs: Heads | None = None
+    sampling_mask: SamplingMask | None = None
+    routed_experts: RoutedExperts | None = None
+    routed_experts_start: Natural | None = None
+    weight_versions: list[VersionSpan] | None = None
+    media: list[MediaSpan] | None = None
+    output_items: list[JsonObject] | None = None
+    token_item_index: Natural | None = None
+    parent_call_id: Id | None = None
+    prompt_base: PromptBase | None = None
+    side_call: bool = False
+    attempt: Natural = 0
+    model: Label | None = None
+    response_id: Label | None = None
+    finish_reason: Label | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    logprobs_mode: Literal["raw", "processed"] | None = None
+    source: Label | None = None
+    created_at: Annotated[float, Field(ge=0)] | None = None
+    metadata: JsonObject | None = None
+
+    # NeMo Gym's own fields. They are kept and handed back; only prompt_is_delta has a meaning here.
+    schema_version: Annotated[int, Field(ge=1, le=1)] = 1
+    prompt_is_delta: bool = False
+    cum_len: Natural | None = None
+    digest: Label | None = None
+    parent_resolution: Label | None = None
+    parent_resolution_reason: Label | None = None
+    continuation_fingerprint: Label | None = None
+    continuation_context_len: Natural | None = None
+    continuation_context_digest: Label | None = None
+    fingerprint_version: Natural | None = None
+    prefix_requested: bool = False
+    prefix_supplied: bool = False
+
+    @property
+    def prompt_length(self) -> int | None:
+        """The full prompt's length; unknown for a Gym delta that does not state it."""
+        if self.prompt_is_delta:
+            return None if self.cum_len is None else self.cum_len - len(self.generation_token_ids)
+        return len(self.prompt_token_ids) + (self.prompt_base["length"] if self.prompt_base else 0)
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        generated, prompt_length = len(self.generation_token_ids), self.prompt_length
+        if self.prompt_is_delta and (self.parent_call_id is None or self.prompt_base):
+            raise ValueError("prompt_is_delta needs parent_call_id and no prompt_base; send one kind of delta")
+        if prompt_length is not None and prompt_length <= 0:
+            raise ValueError("prompt_token_ids is empty; send the prompt that the model saw")
+        if len(self.generation_log_probs) != generated:
+            raise ValueError(
+                f"generation_log_probs has {len(self.generation_log_probs)} entries for {generated} generated tokens; "
+                "send one per token"
+            )
+        for name, carrier in (("top_logprobs", self.top_logprobs), ("sampling_mask", self.sampling_mask)):
+            if carrier is not None and len(carrier.counts) != generated:
+                raise ValueError(
+                    f"{name}.counts has {len(carrier.counts)} entries for {generated} generated tokens; "
+                    "send one per token, 0 where there is no row"
+                )
+        if self.token_item_index is not None and self.token_item_index >= len(self.output_items or ()):
+            raise ValueError(f"token_item_index is {self.token_item_index}, past the last of output_items; lower it")
+        if self.weight_versions:
+            spans = [(span["start"], span["end"]) for span in self.weight_versions]
+            _check_spans("weight_versions", spans, generated, "generated")
+        if self.media:
+            spans = [(span["offset"], span["offset"] + span["length"]) for span in self.media]
+            _check_spans("media", spans, arrays.LARGEST_ID if prompt_length is None else prompt_length, "prompt")
+        if self.routed_experts is not None and prompt_length is not None:
+            rows, start = len(self.routed_experts.experts), self.routed_experts_start or 0
+            if start + rows not in (prompt_length + generated - 1, prompt_length + generated):
+                raise ValueError(
+                    f"routed_experts has {rows} rows from position {start}, for {prompt_length + generated} tokens; "
+                    "send a row for each position from routed_experts_start through the last but one"
+                )
+        return self
+
+
+def _check_spans(field: str, spans: list[tuple[int, int]], tokens: int, region: str) -> None:
+    edges = [edge for span in sorted(spans) for edge in span]
+    if any(earlier > later for earlier, later in pairwise([*edges, tokens])):
+        raise ValueError(
+            f"{field} has spans that overlap, run backwards or pass the {tokens} {region} tokens; fix them"
+        )
+
+
+class Event(StrictModel):
+    """``begin``: a call is about to run. ``cancel``: the agent never got its reply. ``lost``: it did, uncaptured."""
+
+    kind: Literal["begin", "cancel", "lost"]
+    rollout_id: Id
+    model_call_id: Label | None = None
+    attempt: Natural = 0
+    reason: str | None = None
+    model: Label | None = None
+    metadata: JsonObject | None = None
+
+    @model_validator(mode="after")
+    def _names_its_call(self) -> Self:
+        # A report of a loss must land, however its call was named.
+        if self.kind != "lost" and not is_id(self.model_call_id):
+            raise ValueError(f"model_call_id is missing or malformed; a {self.kind} event must name its call by its id")
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class BadRecord:
+    """A record that failed validation, with whatever could be read of where it belongs."""
+
+    code: str
+    detail: str
+    rollout_id: str | None = None
+    model_call_id: str | None = None
+    attempt: int | None = None  # None if unreadable: it may be the current one
+    kind: str = "capture"
+
+
+Record = Capture | Event | BadRecord
+
+
+def read_record(value: object) -> Record:
+    if isinstance(value, Capture | Event):
+        return value
+    if isinstance(value, Unreadable):
+        return bad_record(value.salvage, value.code, value.detail)
+    try:
+        if isinstance(value, dict) and "kind" in value:
+            return validated(Event, value, "invalid_record")
+        return validated(Capture, value, "invalid_record")
+    except Invalid as error:
+        return bad_record(value, error.code, error.detail)
+
+
+def bad_record(value: object, code: str, detail: str) -> BadRecord:
+    known: dict[str, Any] = vars(value) if isinstance(value, StrictModel) else value if isinstance(value, dict) else {}
+    rollout_id, call_id = known.get("rollout_id"), known.get("model_call_id")
+    attempt, kind = known.get("attempt", 0), known.get("kind")
+    if kind == "lost" and not isinstance(call_id, str):
+        call_id = ""
+    return BadRecord(
+        code,
+        detail,
+        rollout_id if is_id(rollout_id) else None,
+        call_id[:200].encode(errors="replace").decode() if isinstance(call_id, str) else None,
+        attempt if type(attempt) is int and 0 <= attempt <= arrays.LARGEST_ID else None,
+        kind if kind in EVENT_KINDS else "capture",
+    )

@@ -1,0 +1,92 @@
+"""One flat carrier for rows of different lengths: top-logprob heads and sampling masks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import PlainValidator, WithJsonSchema
+
+from rollstitch.records import arrays
+from rollstitch.records.arrays import Array, Float32Array, Int32Array
+from rollstitch.records.errors import shown
+
+CARRIER_FIELDS = ("top_logprobs", "sampling_mask")
+
+
+@dataclass(slots=True, eq=False)
+class Carrier:
+    """Row i is the next ``counts[i]`` entries of ``ids`` and ``logprobs``."""
+
+    ids: Int32Array  # [sum(counts)]
+    counts: Int32Array  # one per token; 0 where there is no row
+    logprobs: Float32Array | None = None  # like ids; a sampling mask has none
+
+    @property
+    def offsets(self) -> Array:
+        """[len(counts) + 1]: row i is ``offsets[i]:offsets[i + 1]``."""
+        offsets = np.zeros(len(self.counts) + 1, np.int64)
+        np.cumsum(self.counts, out=offsets[1:])
+        return offsets
+
+    def to_wire(self) -> dict[str, Array]:
+        if self.logprobs is None:
+            return {"ids": self.ids, "counts": self.counts}
+        return {"ids": self.ids, "logprobs": self.logprobs, "counts": self.counts}
+
+
+def _read(value: object, parts: tuple[str, ...]) -> Carrier:
+    if isinstance(value, Carrier):
+        value = value.to_wire()
+    shape = "{" + ", ".join(parts) + "}"
+    if not isinstance(value, dict):
+        raise ValueError(f"is {shown(value)}; send {shape}, each a flat array")
+    if unknown := value.keys() - set(parts):
+        raise ValueError(f"has the unknown field {shown(min(unknown, key=str))}; send exactly {shape}")
+    carrier = Carrier(**{part: _read_part(value, part) for part in parts})
+    total = int(carrier.counts.sum(dtype=np.int64))
+    for part, entries in (("ids", carrier.ids), ("logprobs", carrier.logprobs)):
+        if entries is not None and len(entries) != total:
+            raise ValueError(f".{part} has {len(entries)} entries, but counts sum to {total}; make them agree")
+    if total:
+        _refuse_repeated_ids(carrier)
+    # argmax stops at a NaN, so one look finds both.
+    if carrier.logprobs is not None and total and not carrier.logprobs[index := carrier.logprobs.argmax()] < np.inf:
+        raise ValueError(f".logprobs holds {carrier.logprobs[index]} at index {index}; leave that entry out of its row")
+    return carrier
+
+
+def _read_part(value: dict[str, Any], part: str) -> Array:
+    if part not in value:
+        raise ValueError(f".{part} is missing; add it")
+    read: Callable[[object], Array] = arrays.floats if part == "logprobs" else arrays.naturals
+    try:
+        return read(value[part])
+    except ValueError as error:
+        raise ValueError(f".{part} {error}") from None
+
+
+def _refuse_repeated_ids(carrier: Carrier) -> None:
+    rows = len(carrier.counts)
+    span = int(carrier.ids[carrier.ids.argmax()]) + 1
+    # One key per (row, id). Sorting 32-bit keys is twice as fast, where they fit.
+    dtype = np.int32 if rows * span <= arrays.LARGEST_ID else np.int64
+    keys = np.arange(0, rows * span, span, dtype=dtype).repeat(carrier.counts)
+    keys += carrier.ids
+    keys.sort()
+    repeated = keys[1:] == keys[:-1]
+    if repeated.any():
+        row, token = divmod(int(keys[repeated.argmax()]), span)
+        raise ValueError(f".ids holds id {token} twice in row {row}; list each id once a row")
+
+
+def _field(*parts: str) -> tuple[PlainValidator, WithJsonSchema]:
+    properties = {part: arrays.schema("number") if part == "logprobs" else arrays.ID_SCHEMA for part in parts}
+    shape = {"type": "object", "properties": properties, "required": list(parts), "additionalProperties": False}
+    return PlainValidator(partial(_read, parts=parts)), WithJsonSchema(shape)
+
+
+_HEADS, _MASK = _field("ids", "logprobs", "counts"), _field("ids", "counts")
+Heads = Annotated[Carrier, _HEADS[0], _HEADS[1]]
+SamplingMask = Annotated[Carrier, _MASK[0], _MASK[1]]

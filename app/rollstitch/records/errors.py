@@ -1,0 +1,105 @@
+"""Every refusal has an HTTP status, a stable code, and a detail that names the place and the cure."""
+
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+Model = TypeVar("Model", bound=BaseModel)
+ID_CURE = "use 1 to 200 characters of A-Za-z0-9._:- that start with a letter or digit"
+_MOST_FAULTS_SHOWN = 3
+
+
+class RollstitchError(Exception):
+    """The root of every error that the service and the clients raise."""
+
+    status = 500
+
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(code, detail)
+        self.code = code
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.detail}"
+
+
+class Invalid(RollstitchError):
+    """The input is wrong, whatever the store holds."""
+
+    status = 422
+
+
+class TooLarge(Invalid):
+    status = 413
+
+
+class Rejected(Invalid):
+    """A pushed record was not stored."""
+
+
+class NotFound(RollstitchError):
+    status = 404
+
+
+class Conflict(RollstitchError):
+    """The input is well formed, but the rollout's state refuses it."""
+
+    status = 409
+
+
+class Gone(Conflict):
+    status = 410
+
+
+class Unavailable(RollstitchError):
+    """The service or its store cannot answer now; asking again will help."""
+
+    status = 503
+
+
+def error_for(status: int, code: str, detail: str) -> RollstitchError:
+    kinds = {kind.status: kind for kind in (Invalid, TooLarge, NotFound, Conflict, Gone, Unavailable)}
+    error = kinds.get(status, Unavailable if status in (429, 502, 504, 507) else RollstitchError)(code, detail)
+    error.status = status
+    return error
+
+
+def validated(model: type[Model], value: object, code: str = "invalid_request", from_text: bool = False) -> Model:
+    """``from_text`` is for query strings, where numbers and booleans come spelled out."""
+    try:
+        result: Model = model.__pydantic_validator__.validate_python(value, strict=False if from_text else None)
+    except ValidationError as error:
+        faults = error.errors(include_url=False)
+        # A misspelt field also shows up as a missing one; the misspelling is the cause.
+        faults.sort(key=lambda fault: fault["type"] != "extra_forbidden")
+        raise Invalid(code, "; ".join(_describe(model, fault) for fault in faults[:_MOST_FAULTS_SHOWN])) from None
+    return result
+
+
+def shown(value: Any) -> str:
+    """A user's value, short enough for a message."""
+    if isinstance(value, dict | list | tuple):
+        return "an object" if isinstance(value, dict) else "a list"
+    text = ascii(value[:80] if isinstance(value, str | bytes) else value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _describe(model: type[BaseModel], fault: ErrorDetails) -> str:
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in fault["loc"]).lstrip(".")
+    match fault["type"]:
+        case "missing":
+            return f"{place} is missing; add it"
+        case "extra_forbidden":
+            alike = get_close_matches(str(fault["loc"][-1])[:80], model.model_fields, n=1)
+            return f"{place} is not a known field; " + (f"did you mean {alike[0]}?" if alike else "remove it")
+        case "value_error":
+            message = str(fault["ctx"]["error"])
+            return place + message if not place or message.startswith(".") else f"{place} {message}"
+        case "model_type" | "dict_type":
+            return f"{place or 'it'} is {shown(fault['input'])}; send an object"
+        case "string_pattern_mismatch":
+            return f"{place} is {shown(fault['input'])}; {ID_CURE}"
+    expectation = fault["msg"].replace("Input", "it", 1)
+    return f"{place or 'it'} is {shown(fault['input'])}; {expectation[:1].lower()}{expectation[1:]}"

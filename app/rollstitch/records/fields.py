@@ -1,0 +1,55 @@
+"""Field types that records and requests share. Validation is strict: an unknown field or a wrong type is refused."""
+
+import re
+from typing import Annotated, Any
+
+import orjson
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
+
+from rollstitch.records.errors import ID_CURE, Invalid, shown
+
+ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,199}$"
+_ID = re.compile(ID_PATTERN)
+DEFAULT_RUN = "default"
+DEEPEST_NESTING = 64
+STRICT = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class StrictModel(BaseModel):
+    model_config = STRICT
+
+
+def is_id(value: object) -> bool:
+    return isinstance(value, str) and _ID.fullmatch(value) is not None
+
+
+def checked_id(name: str, value: str) -> str:
+    if not is_id(value):
+        raise Invalid("invalid_request", f"{name} is {shown(value)}; {ID_CURE}")
+    return value
+
+
+def _plain_json(value: dict[str, Any]) -> dict[str, Any]:
+    """msgpack can carry more than JSON, and whatever is stored must come back in both."""
+    try:
+        text = orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_PASSTHROUGH_DATACLASS)
+    except TypeError as error:
+        raise ValueError(f"holds something that JSON cannot carry ({error}); send plain JSON values") from None
+    if text.count(b"{") + text.count(b"[") > DEEPEST_NESTING and _depth(value) > DEEPEST_NESTING:
+        raise ValueError(f"is nested more than {DEEPEST_NESTING} levels deep; flatten it")
+    return value
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level:
+        depth += 1
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        level = [item for item in inner if isinstance(item, dict | list | tuple)]
+    return depth
+
+
+Id = Annotated[str, StringConstraints(pattern=ID_PATTERN)]
+Label = Annotated[str, StringConstraints(max_length=1000)]
+Natural = Annotated[int, Field(ge=0, le=2**31 - 1)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(_plain_json)]

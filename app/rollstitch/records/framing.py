@@ -1,0 +1,201 @@
+"""Cuts a byte stream into records as it arrives. One that cannot be decoded never costs the ones beside it."""
+
+import codecs
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import msgpack
+import orjson
+import pydantic_core
+
+from rollstitch.records.errors import Invalid
+from rollstitch.records.wire import JSON, MSGPACK, NDJSON
+
+LARGEST_RECORD = 2**31 - 1
+_MSGPACK_LISTS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    """Stands in the stream for bytes that are not a record. ``salvage`` may still tell whose they were."""
+
+    detail: str
+    salvage: object = None
+    code: str = "malformed_record"
+
+
+class Framer(Protocol):
+    def feed(self, data: bytes, last: bool = False) -> list[Any]:
+        """The values that ``data`` completes; ``last`` marks the end of the stream."""
+
+
+def framer_for(media_type: str, largest_record: int = LARGEST_RECORD) -> Framer:
+    if media_type == JSON:
+        return DocumentFramer(largest_record)
+    return MsgpackFramer(largest_record) if media_type == MSGPACK else LineFramer(largest_record)
+
+
+def parse_json(text: bytes | bytearray) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        fault = f"{error.msg} at " + (f"line {error.lineno}, " if error.lineno > 1 else "") + f"column {error.colno}"
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in text[:4]:
+        return Unreadable("the text is UTF-16 or binary; save it as UTF-8")
+    text = text.removeprefix(codecs.BOM_UTF8)
+    try:
+        # Python's json module writes NaN and Infinity. Reading them lets validation name the field.
+        return pydantic_core.from_json(text, allow_inf_nan=True)
+    except ValueError:
+        return Unreadable(f"not valid UTF-8 JSON ({fault}); send each record whole", _salvage_json(text))
+
+
+def _salvage_json(text: bytes | bytearray) -> object:
+    try:
+        return pydantic_core.from_json(text.decode(errors="replace"), allow_partial=True)
+    except ValueError:
+        return None
+
+
+def parse_msgpack(data: bytes | bytearray | memoryview) -> Any:
+    try:
+        return msgpack.unpackb(data)
+    except (ValueError, OverflowError) as error:
+        fault = str(error) or type(error).__name__
+    try:
+        salvage = msgpack.unpackb(data, unicode_errors="replace", strict_map_key=False)
+    except (ValueError, TypeError, OverflowError):
+        salvage = None
+    return Unreadable(f"not valid msgpack ({fault}); send maps with UTF-8 strings as keys", salvage)
+
+
+def parse_document(data: bytes, media_type: str) -> Any:
+    """A body that is one value."""
+    value = parse_msgpack(data) if media_type == MSGPACK else parse_json(data)
+    if isinstance(value, Unreadable):
+        raise Invalid("malformed_body", f"the body is {value.detail.removeprefix('the text is ')}")
+    return value
+
+
+def _too_large(largest: int, salvage: object) -> Unreadable:
+    detail = f"it is larger than {largest} bytes; send arrays as msgpack and prompts as deltas, or raise the limit"
+    return Unreadable(detail, salvage, "record_too_large")
+
+
+class LineFramer:
+    """JSON Lines as people save them: any line ending, blank lines, a BOM, no final newline."""
+
+    def __init__(self, largest_record: int = LARGEST_RECORD) -> None:
+        self._largest = largest_record
+        self._partial = bytearray()
+        self._skipping = False  # inside a line that was already refused for its size
+
+    def feed(self, data: bytes, last: bool = False) -> list[Any]:
+        values: list[Any] = []
+        for piece in [*data.splitlines(keepends=True), *([b"\n"] if last else [])]:
+            whole = piece.endswith((b"\n", b"\r"))
+            if self._skipping:
+                self._skipping = not whole
+                continue
+            self._partial += piece
+            if len(self._partial) > self._largest:
+                values.append(_too_large(self._largest, _salvage_json(self._partial[:4096])))
+                self._skipping = not whole
+            elif not whole:
+                continue
+            elif (line := self._partial.strip()) and line != codecs.BOM_UTF8:
+                values.append(parse_json(line))
+            self._partial.clear()
+        return values
+
+
+class DocumentFramer:
+    """One JSON record, or a list of them. It can only be read once it is whole."""
+
+    def __init__(self, largest_record: int = LARGEST_RECORD) -> None:
+        self._largest = largest_record
+        self._text: bytearray | None = bytearray()
+
+    def feed(self, data: bytes, last: bool = False) -> list[Any]:
+        if self._text is None:
+            return []
+        self._text += data
+        if len(self._text) > self._largest:
+            text, self._text = self._text, None
+            return [_too_large(self._largest, _salvage_json(text[:4096]))]
+        if not last:
+            return []
+        value = parse_json(self._text)
+        if isinstance(value, Unreadable):
+            return [Unreadable(f"{value.detail} (JSON Lines need Content-Type: {NDJSON})", value.salvage)]
+        return value if isinstance(value, list) else [value]
+
+
+class MsgpackFramer:
+    """Concatenated maps, or one list of them."""
+
+    def __init__(self, largest_record: int = LARGEST_RECORD) -> None:
+        self._largest = largest_record
+        self._unpacker = msgpack.Unpacker(max_buffer_size=0)
+        self._pending = bytearray()  # from the start of the first unfinished record
+        self._pending_at = 0  # that record's place in the stream
+        self._still_listed = 0  # records that the list's header has promised
+        self._broken = False
+
+    def feed(self, data: bytes, last: bool = False) -> list[Any]:
+        if self._broken:
+            return []
+        self._unpacker.feed(data)
+        self._pending += data
+        values: list[Any] = []
+        try:
+            self._take(values)
+        except (ValueError, msgpack.UnpackException):
+            return self._give_up(values, "not valid msgpack, so nothing after it could be read; resend from here")
+        if len(self._pending) > self._largest:
+            self._broken = True
+            return [*values, _too_large(self._largest, _salvage_msgpack(self._pending))]
+        if last and (self._pending or self._still_listed > 0):
+            return self._give_up(values, "the msgpack stream ends inside it; resend it whole")
+        return values
+
+    def _take(self, values: list[Any]) -> None:
+        start = 0
+        try:
+            with memoryview(self._pending) as pending:
+                if self._pending_at == 0 and pending and pending[0] in _MSGPACK_LISTS:
+                    self._still_listed = self._unpacker.read_array_header()
+                    start = self._unpacker.tell()
+                while start < len(pending):
+                    # Skipping finds the end without building anything, so a bad string or key spoils one record only.
+                    self._unpacker.skip()
+                    end = self._unpacker.tell() - self._pending_at
+                    with pending[start:end] as record:
+                        too_large = end - start > self._largest
+                        values.append(
+                            _too_large(self._largest, _salvage_msgpack(record)) if too_large else parse_msgpack(record)
+                        )
+                    self._still_listed -= 1
+                    start = end
+        except msgpack.OutOfData:
+            pass
+        finally:
+            del self._pending[:start]
+            self._pending_at += start
+
+    def _give_up(self, values: list[Any], detail: str) -> list[Any]:
+        self._broken = True
+        return [*values, Unreadable(detail, _salvage_msgpack(self._pending))]
+
+
+def _salvage_msgpack(data: bytearray | memoryview) -> dict[str, Any]:
+    """The leading fields of a map that is cut short."""
+    unpacker, fields = msgpack.Unpacker(max_buffer_size=4096), {}
+    unpacker.feed(data[:4096])
+    try:
+        for _ in range(unpacker.read_map_header()):
+            name = unpacker.unpack()
+            fields[name] = unpacker.unpack()
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException):
+        pass
+    return fields

@@ -1,0 +1,147 @@
+"""Every reply but a trajectory, and the reader that turns any reply back into its type."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from rollstitch.records.requests import Mode, State
+from rollstitch.records.trajectory import Break, CallOutcome, MaskReason, Metrics, Trajectory
+
+Reply = TypeVar("Reply")
+
+
+@dataclass
+class Problem:
+    """An RFC 9457 problem document. ``code`` is stable; ``detail`` names the place and the cure."""
+
+    title: str
+    status: int
+    code: str
+    detail: str
+
+
+@dataclass
+class Opened:
+    rollout_id: str
+    attempt: int
+    state: State
+
+
+@dataclass
+class Rejection:
+    index: int  # among the request's records, from 0
+    rollout_id: str | None
+    model_call_id: str | None
+    code: str
+    detail: str
+
+
+@dataclass
+class IngestReport:
+    accepted: int = 0
+    duplicates: int = 0
+    rejected: list[Rejection] = field(default_factory=list)
+
+
+@dataclass
+class Batch:
+    trajectories: list[Trajectory]
+
+
+@dataclass
+class Retired:
+    retired: list[bool]
+
+
+@dataclass
+class Deleted:
+    deleted: int  # rollouts
+
+
+@dataclass
+class Run:
+    run: str
+    rollouts: int
+
+
+@dataclass
+class Runs:
+    store_id: str
+    runs: list[Run]
+
+
+@dataclass
+class CallRecord(CallOutcome):
+    """A call without its arrays. One that was never captured has only what its events said."""
+
+    prompt_digest: str | None
+    prompt_tokens: int | None
+    generated_tokens: int | None
+    model: str | None
+    weight_versions: list[str | int]
+    finish_reason: str | None
+    source: str | None
+    created_at: float | None
+    metadata: dict[str, Any] | None
+
+
+@dataclass
+class Refusal:
+    model_call_id: str
+    code: str
+    detail: str
+
+
+@dataclass
+class Summary:
+    """A rollout's state and facts and, once it is sealed, its verdict under the first seal's view."""
+
+    run: str
+    rollout_id: str
+    attempt: int
+    state: State
+    snapshot_id: str | None
+    version: int
+    created_at: float
+    sealed_at: float | None
+    retired_at: float | None
+    group_id: str | None
+    task_id: str | None
+    metadata: dict[str, Any] | None
+    reward: float | None
+    terminal_call_id: str | None
+    terminal_response_id: str | None
+    expected_calls: int | None
+    exclude: dict[str, Any] | None
+    mode: Mode | None
+    mask_sample: bool | None
+    mask_codes: list[str]
+    metrics: Metrics | None
+
+
+@dataclass
+class PublicRecord(Summary):
+    """All that is known of a rollout but its arrays. While it is open, the verdict is what a plain seal would give."""
+
+    mask_reasons: list[MaskReason]
+    calls: list[CallRecord]
+    breaks: list[Break]
+    refusals: list[Refusal]
+
+
+@dataclass
+class RolloutPage:
+    rollouts: list[Summary]
+    next: str | None  # pass it as `after` for the next page
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def read_reply(kind: type[Reply], value: object) -> Reply:
+    reply: Reply = _adapter(kind).validate_python(value)  # type: ignore[arg-type]
+    return reply

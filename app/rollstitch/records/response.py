@@ -1,0 +1,65 @@
+"""A one-chain trajectory as an OpenAI Responses object, with the tokens on the item that carries each call."""
+
+from typing import Any
+
+from rollstitch.records.arrays import Array
+from rollstitch.records.carrier import CARRIER_FIELDS, Carrier
+from rollstitch.records.items import response_items
+from rollstitch.records.trajectory import Sample, Trajectory, Turn
+
+
+def response_of(trajectory: Trajectory) -> dict[str, Any]:
+    response: dict[str, Any] = {
+        "id": f"resp_{trajectory.snapshot_id or trajectory.rollout_id}",
+        "object": "response",
+        "created_at": 0.0,
+        "model": "",
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+    }
+    if trajectory.mask_sample:
+        message = "masked: " + ", ".join(reason.code for reason in trajectory.mask_reasons)
+        error = {"code": "server_error", "message": message}
+        return response | {"status": "failed", "error": error, "usage": _usage(0, 0), "output": []}
+
+    (sample,) = trajectory.samples
+    first, last = sample.turns[0], sample.turns[-1]
+    response |= {"created_at": last.created_at or 0.0, "model": last.model or "", "status": "completed"}
+    if last.finish_reason == "length":
+        response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    return response | {"usage": _usage(first.start, sample.rollout_trained_tokens), "output": _output(sample)}
+
+
+def _usage(prompt: int, generated: int) -> dict[str, Any]:
+    return {
+        "input_tokens": prompt,
+        "output_tokens": generated,
+        "total_tokens": prompt + generated,
+        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": 0},
+    }
+
+
+def _output(sample: Sample) -> list[dict[str, Any]]:
+    carriers = {name: (carrier, carrier.offsets) for name in CARRIER_FIELDS if (carrier := getattr(sample, name))}
+    output = []
+    for turn in sample.turns:
+        status = "incomplete" if turn.finish_reason in ("length", "abort") else "completed"
+        items, carrying = response_items(turn.model_call_id, turn.output_items, turn.token_item_index, status)
+        items[carrying] |= {
+            "prompt_token_ids": sample.token_ids[: turn.start],
+            "generation_token_ids": sample.token_ids[turn.start : turn.end],
+            "generation_log_probs": sample.logprobs[turn.start : turn.end],
+            **{name: _rows_of(turn, *carriers[name]) for name in carriers if name in turn.carried},
+        }
+        if sample.routed_experts is not None:
+            items[carrying]["routed_experts"] = sample.routed_experts[: turn.end - 1]
+        output += items
+    return output
+
+
+def _rows_of(turn: Turn, carrier: Carrier, offsets: Array) -> dict[str, Array]:
+    entries = slice(offsets[turn.start], offsets[turn.end])
+    logprobs = None if carrier.logprobs is None else carrier.logprobs[entries]
+    return Carrier(carrier.ids[entries], carrier.counts[turn.start : turn.end], logprobs).to_wire()

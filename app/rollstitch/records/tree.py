@@ -1,0 +1,133 @@
+"""A radix tree of token sequences over contiguous buffers, compared bytewise.
+
+A sequence that reaches a segment's tip extends it in place, so an unbroken rollout is one buffer. Segments are never
+split and only grow, so a place in the tree stays valid, and other threads may read while one writes.
+"""
+
+import zlib
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rollstitch.records.arrays import INT32, TOKEN_BYTES
+
+Buffer = bytes | bytearray | memoryview
+EMPTY_DIGEST = 1
+_DIGEST_STRIDE = 512 * TOKEN_BYTES
+
+
+def extend_digest(digest: int, tokens: Buffer) -> int:
+    """CRC-32 and Adler-32 of little-endian int32 ids, side by side.
+
+    Both resume from their own value. So a delta's digest costs only its tail, and needs none of its base's tokens.
+    """
+    return zlib.crc32(tokens, digest >> 32) << 32 | zlib.adler32(tokens, digest & 0xFFFFFFFF)
+
+
+def digest_text(digest: int) -> str:
+    return f"{digest:016x}"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Segment:
+    """Positions ``start`` and up of the sequences that pass through it. A *place* is a segment and a length."""
+
+    parent: "Segment | None" = None
+    start: int = 0
+    depth: int = 0
+    jump: "Segment | None" = None  # a skew-binary ancestor, which makes `holding` logarithmic
+    owner: str = ""  # a call whose sequence covers the whole segment
+    tokens: bytearray = field(default_factory=bytearray)
+    digests: list[int] = field(default_factory=list)  # of the whole prefix, at every stride of `tokens`
+
+    def holding(self, length: int) -> "Segment":
+        """The segment on this one's path that holds the last of the first ``length`` tokens."""
+        segment = self
+        while segment.start >= length and segment.parent is not None:
+            jump = segment.jump
+            segment = jump if jump is not None and jump.start >= length else segment.parent
+        return segment
+
+    def pieces(self, start: int, stop: int) -> list[tuple["Segment", int, int]]:
+        """Positions ``start`` to ``stop`` of this path, in order, as (segment, start, stop)."""
+        pieces = []
+        segment: Segment | None = self.holding(stop)
+        while segment is not None and stop > start:
+            pieces.append((segment, max(start, segment.start), stop))
+            stop, segment = segment.start, segment.parent
+        return pieces[::-1]
+
+    def read(self, start: int, stop: int) -> bytearray:
+        parts = [
+            segment.tokens[(low - segment.start) * TOKEN_BYTES : (high - segment.start) * TOKEN_BYTES]
+            for segment, low, high in self.pieces(start, stop)
+        ]
+        return parts[0] if len(parts) == 1 else bytearray().join(parts)
+
+    def digest(self, length: int) -> int:
+        """The digest of this path's first ``length`` tokens."""
+        segment = self.holding(length)
+        size, digests, tokens = (length - segment.start) * TOKEN_BYTES, segment.digests, segment.tokens
+        at = min(size // _DIGEST_STRIDE, len(digests) - 1) * _DIGEST_STRIDE
+        while at + _DIGEST_STRIDE <= size:
+            digests.append(extend_digest(digests[-1], tokens[at : at + _DIGEST_STRIDE]))
+            at += _DIGEST_STRIDE
+        return extend_digest(digests[at // _DIGEST_STRIDE], tokens[at:size])
+
+
+class TokenTree:
+    def __init__(self) -> None:
+        self.root = Segment(digests=[EMPTY_DIGEST])
+        self.size = 0  # bytes of tokens
+        # Kept apart from the segments so that they form no cycle, and an evicted tree is freed at once.
+        self._branches: dict[tuple[Segment, int, bytes], Segment] = {}
+
+    def follow(self, segment: Segment, length: int, tokens: Buffer) -> tuple[Segment, int]:
+        """The furthest place that ``tokens`` reach from the given one."""
+        rest = memoryview(tokens)
+        while rest:
+            shared = _shared_tokens(segment.tokens, (length - segment.start) * TOKEN_BYTES, rest)
+            length += shared
+            rest = rest[shared * TOKEN_BYTES :]
+            branch = self._branches.get((segment, length, bytes(rest[:TOKEN_BYTES]))) if self._branches else None
+            if branch is None:
+                break
+            segment = branch
+        return segment, length
+
+    def grow(self, segment: Segment, length: int, tokens: Buffer, owner: str) -> Segment:
+        """Adds ``tokens`` at the place where `follow` stopped, and returns the segment that holds their end."""
+        if not tokens:
+            return segment
+        if (length - segment.start) * TOKEN_BYTES < len(segment.tokens):
+            branch = Segment(segment, length, segment.depth + 1, _jump_from(segment), digests=[segment.digest(length)])
+            segment = self._branches[segment, length, bytes(tokens[:TOKEN_BYTES])] = branch
+        segment.tokens += tokens
+        segment.owner = owner
+        self.size += len(tokens)
+        return segment
+
+    def insert(self, segment: Segment, length: int, tokens: Buffer, owner: str) -> Segment:
+        segment, known = self.follow(segment, length, tokens)
+        return self.grow(segment, known, tokens[(known - length) * TOKEN_BYTES :], owner)
+
+
+def _jump_from(parent: Segment) -> Segment:
+    near = parent.jump
+    far = near.jump if near else None
+    return far if near and far and parent.depth - near.depth == near.depth - far.depth else parent
+
+
+def _shared_tokens(held: bytearray, offset: int, tokens: memoryview) -> int:
+    count = min(len(held) - offset, len(tokens)) // TOKEN_BYTES
+    if not count or held.startswith(tokens[: count * TOKEN_BYTES], offset):
+        return count
+    return int((np.frombuffer(held, INT32, count, offset) != np.frombuffer(tokens, INT32, count)).argmax())
+
+
+def find_tokens(tokens: bytes | bytearray, sought: bytes | bytearray) -> int:
+    """The position of the first occurrence, or -1."""
+    at = tokens.find(sought)
+    while at > 0 and at % TOKEN_BYTES:
+        at = tokens.find(sought, at + 1)
+    return at // TOKEN_BYTES

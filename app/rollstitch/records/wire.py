@@ -1,0 +1,90 @@
+"""Writes any of our values as msgpack or JSON, whole or as a stream of chunks."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+import numpy as np
+import orjson
+from pydantic import BaseModel
+
+from rollstitch.records import arrays
+
+MSGPACK = "application/msgpack"
+JSON = "application/json"
+NDJSON = "application/x-ndjson"
+
+
+@dataclass(frozen=True, slots=True)
+class LazyList:
+    """A list whose items are made while it is written."""
+
+    length: int
+    items: Iterable[Any]
+
+
+class LazyMap(dict[str, Any]):
+    """A map that holds lazy values, and so is written one field at a time."""
+
+
+def stated_fields(model: BaseModel) -> dict[str, Any]:
+    return {name: value for name, value in vars(model).items() if name in model.model_fields_set}
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "to_wire"):
+        return value.to_wire()
+    if hasattr(value, "__dataclass_fields__"):
+        return vars(value)
+    if isinstance(value, BaseModel):
+        return stated_fields(value)
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        return array if array.ndim else array.item()
+    raise TypeError(f"{type(value).__name__} has no wire form")
+
+
+def _for_msgpack(value: Any) -> Any:
+    if type(value) is not np.ndarray:
+        value = _plain(value)
+    return arrays.encode(value) if type(value) is np.ndarray else value
+
+
+def _for_json(value: Any) -> Any:
+    if type(value) is not np.ndarray:
+        return _plain(value)
+    # Printed as float32, a value would read back as a different float64.
+    array = arrays.without_infinity(value).astype(np.float64) if value.dtype.kind == "f" else value
+    return orjson.Fragment(orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY))
+
+
+def pack(value: Any) -> bytes:
+    return msgpack.packb(value, default=_for_msgpack)
+
+
+def dumps(value: Any, media_type: str = JSON) -> bytes:
+    if media_type == MSGPACK:
+        return pack(value)
+    lines = orjson.OPT_APPEND_NEWLINE if media_type == NDJSON else 0
+    return orjson.dumps(value, default=_for_json, option=orjson.OPT_PASSTHROUGH_DATACLASS | lines)
+
+
+def chunks(value: Any, media_type: str) -> Iterator[bytes]:
+    """``value`` in pieces, so that a lazy list is never whole in memory."""
+    binary = media_type == MSGPACK
+    if isinstance(value, LazyMap):
+        yield msgpack.Packer().pack_map_header(len(value)) if binary else b"{"
+        for index, (name, field) in enumerate(value.items()):
+            yield pack(name) if binary else b"," * bool(index) + dumps(name) + b":"
+            yield from chunks(field, media_type)
+        yield b"" if binary else b"}"
+    elif isinstance(value, LazyList):
+        yield msgpack.Packer().pack_array_header(value.length) if binary else b"["
+        for index, item in enumerate(value.items):
+            if index and not binary:
+                yield b","
+            yield from chunks(item, media_type)
+        yield b"" if binary else b"]"
+    else:
+        yield dumps(value, media_type)

@@ -1,0 +1,55 @@
+"""Puts the routes, the service and a store together as one FastAPI application."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import cache, partial
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from rollstitch.records.errors import error_for
+from rollstitch.server import health_routes, openapi
+from rollstitch.server.routing import problem
+from rollstitch.server.settings import MIB, Settings
+from rollstitch.server.table import ROUTES
+from rollstitch.service.seal import Sealer
+from rollstitch.service.service import Service
+from rollstitch.store.protocol import Store
+
+
+def create_app(settings: Settings, store: Store, sealer: Sealer) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        # One thread more than the workers can take, so that the lane always has one.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(settings.workers + 1))
+        app.state.settings = settings
+        app.state.service = service = Service(store, sealer, settings.workers, settings.cache_mb * MIB)
+        watcher = asyncio.create_task(health_routes.watch_event_loop(service))
+        yield
+        watcher.cancel()
+        await service.lane.drained()
+        store.close()
+
+    app = FastAPI(title="rollstitch", lifespan=lifespan, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.openapi = cache(partial(openapi.document, ROUTES))  # type: ignore[method-assign]
+    app.add_exception_handler(HTTPException, _no_such_route)
+    for route in ROUTES:
+        # Plain routes, because bodies are negotiated and streamed, which FastAPI's own parameters cannot do.
+        app.add_route(route.path, route.endpoint, [route.method], route.handler.__name__)
+    return app
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    allowed = sorted(
+        {method for route in request.app.routes if route.path_regex.match(path) for method in route.methods}
+    )
+    if not allowed:
+        return problem(error_for(404, "route_not_found", "there is no such route; /openapi.json lists them"))
+    response = problem(error_for(405, "method_not_allowed", f"this route takes {', '.join(allowed)}"))
+    response.headers["Allow"] = ", ".join(allowed)
+    return response

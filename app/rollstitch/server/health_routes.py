@@ -1,0 +1,57 @@
+"""What operators watch: liveness, readiness and metrics."""
+
+import asyncio
+import math
+from dataclasses import dataclass
+
+from prometheus_client import generate_latest
+from starlette.responses import Response
+
+from rollstitch.records.errors import Unavailable
+from rollstitch.server.exchange import Exchange
+from rollstitch.server.routing import Routes
+from rollstitch.service.service import Service
+
+routes = Routes()
+_LAG_SAMPLE_SECONDS = 0.1
+
+
+@dataclass
+class Health:
+    status: str = "ok"
+
+
+@routes.add("GET", "/healthz", reply=Health)
+async def healthz(exchange: Exchange) -> Response:
+    """The process is alive."""
+    return exchange.reply(Health())
+
+
+@routes.add("GET", "/readyz", reply=Health)
+async def readyz(exchange: Exchange) -> Response:
+    """The store is reachable and writable."""
+    await exchange.service.workers.run(exchange.service.store.probe)
+    return exchange.reply(Health())
+
+
+@routes.add("GET", "/metrics", gives=("text/plain",))
+async def metrics(exchange: Exchange) -> Response:
+    """Prometheus text."""
+    text = await exchange.service.workers.run(_exposition, exchange.service)
+    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+def _exposition(service: Service) -> bytes:
+    try:
+        service.meters.store_bytes.set(service.store.size())
+    except Unavailable:  # the other metrics matter most just then
+        service.meters.store_bytes.set(math.nan)
+    return generate_latest(service.meters.registry)
+
+
+async def watch_event_loop(service: Service) -> None:
+    loop = asyncio.get_running_loop()
+    while True:
+        due = loop.time() + _LAG_SAMPLE_SECONDS
+        await asyncio.sleep(_LAG_SAMPLE_SECONDS)
+        service.meters.loop_lag.observe(max(loop.time() - due, 0))

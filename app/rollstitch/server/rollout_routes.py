@@ -1,0 +1,172 @@
+"""The routes of the main job: push, seal, read, retire."""
+
+from functools import partial
+from typing import Any
+
+from starlette.responses import Response
+
+from rollstitch.records import wire
+from rollstitch.records.capture import Capture, Event, Record
+from rollstitch.records.errors import Invalid, validated
+from rollstitch.records.fields import checked_id
+from rollstitch.records.framing import framer_for
+from rollstitch.records.replies import (
+    Batch,
+    Deleted,
+    IngestReport,
+    Opened,
+    PublicRecord,
+    Retired,
+    RolloutPage,
+    Runs,
+)
+from rollstitch.records.requests import BatchRequest, CaptureQuery, Listing, Opening, RetireRequest, SealRequest, View
+from rollstitch.records.trajectory import Trajectory
+from rollstitch.records.wire import LazyList, LazyMap
+from rollstitch.server import body
+from rollstitch.server.exchange import Exchange
+from rollstitch.server.negotiation import STREAMS, body_type
+from rollstitch.server.routing import Routes, problem_of
+from rollstitch.server.settings import MIB
+from rollstitch.service.catalog import list_rollouts
+from rollstitch.service.intake import Intake
+
+routes = Routes()
+RECORDS = Capture | Event | list[Capture | Event]
+
+
+@routes.add("POST", "/v1/captures", body=RECORDS, takes=STREAMS, reply=IngestReport)
+async def push(exchange: Exchange) -> Response:
+    """Stores one record, a list or a stream, of any rollouts, and replies once they are durable."""
+    return await _ingest(exchange, None)
+
+
+@routes.add("POST", "/v1/rollouts/{rollout_id}/captures", body=RECORDS, takes=STREAMS, reply=IngestReport)
+async def push_to_rollout(exchange: Exchange) -> Response:
+    """Stores one record, a list or a stream, of this rollout, and replies once they are durable."""
+    return await _ingest(exchange, exchange.key.rollout_id)
+
+
+async def _ingest(exchange: Exchange, rollout_id: str | None) -> Response:
+    service, settings = exchange.service, exchange.settings
+    framer = framer_for(body_type(exchange.content_type, STREAMS), settings.max_record_mb * MIB)
+    intake = service.intake(exchange.run, rollout_id)
+
+    def decode(piece: bytes, last: bool) -> list[Record]:
+        return intake.read(framer.feed(piece, last))
+
+    is_first = True
+    async for piece, last in body.pieces(exchange.request, settings.max_body_mb * MIB, service.workers):
+        job = partial(decode, piece, last)
+        # A small piece may complete a large record.
+        if records := await (exchange.decode(piece, job) if is_first else service.workers.run(job)):
+            await intake.store(records)
+        is_first = False
+    return report_of(exchange, intake)
+
+
+def report_of(exchange: Exchange, intake: Intake) -> Response:
+    report = intake.report
+    if not report.rejected:
+        return exchange.reply(report)
+    problem = problem_of(intake.status, report.rejected[0].code, report.rejected[0].detail)
+    return exchange.reply(vars(report) | vars(problem), intake.status)
+
+
+@routes.add("POST", "/v1/rollouts/{rollout_id}/seal", body=SealRequest, reply=Trajectory)
+async def seal(exchange: Exchange) -> Response:
+    """Freezes the rollout and returns its trajectory. Masking is an answer, not an error."""
+    snapshot = await exchange.service.seal(exchange.key, await exchange.document(SealRequest))
+    return await exchange.stream(partial(exchange.service.delivery.one, snapshot))
+
+
+@routes.add("POST", "/v1/batches", body=BatchRequest, reply=Batch)
+async def seal_batch(exchange: Exchange) -> Response:
+    """Seals many rollouts and streams their trajectories in the order asked."""
+    request = await exchange.document(BatchRequest)
+    snapshots = await exchange.service.seal_batch(exchange.run, request)
+    trajectories = exchange.service.delivery.batch(snapshots, request.advantage)
+    return await exchange.stream(lambda: LazyMap(trajectories=LazyList(len(snapshots), trajectories)))
+
+
+@routes.add("POST", "/v1/retire", body=RetireRequest, reply=Retired)
+async def retire(exchange: Exchange) -> Response:
+    """Frees the arrays of exactly the snapshots that were consumed. The public records stay."""
+    request = await exchange.document(RetireRequest)
+    return exchange.reply(Retired(await exchange.service.retire(exchange.run, request.rollouts)))
+
+
+@routes.add("POST", "/v1/rollouts", body=Opening | list[Opening], reply=Opened | list[Opened])
+async def open_rollouts(exchange: Exchange) -> Response:
+    """Opens one rollout or a list. A higher attempt discards the earlier one."""
+    openings = await exchange.read(_openings)
+    if isinstance(openings, list):
+        return exchange.reply(await exchange.service.open(exchange.run, openings))
+    return exchange.reply((await exchange.service.open(exchange.run, [openings]))[0])
+
+
+def _openings(value: Any) -> Opening | list[Opening]:
+    if not isinstance(value, list):
+        return validated(Opening, value)
+    openings: list[Opening] = []
+    try:
+        openings.extend(validated(Opening, each) for each in value)
+    except Invalid as error:
+        raise Invalid(error.code, f"item {len(openings)}: {error.detail}") from None
+    return openings
+
+
+@routes.add("GET", "/v1/rollouts/{rollout_id}/trajectory", query=View, reply=Trajectory)
+async def get_trajectory(exchange: Exchange) -> Response:
+    """A sealed rollout again, in any view."""
+    snapshot = await exchange.service.look(exchange.key, exchange.query(View))
+    return await exchange.stream(partial(exchange.service.delivery.one, snapshot))
+
+
+@routes.add("GET", "/v1/rollouts/{rollout_id}/captures", query=CaptureQuery, reply=list[Capture | Event], gives=STREAMS)
+async def get_captures(exchange: Exchange) -> Response:
+    """The stored records, as a stream that can be pushed again.
+
+    The header `X-Cursor` is the next `after`. `X-Restarted: true` says that the id was reopened since the cursor was
+    given, so this reply starts from the beginning.
+    """
+    excerpt, records = await exchange.service.records(exchange.key, exchange.query(CaptureQuery))
+    if exchange.reply_type == wire.JSON:
+        chunks = wire.chunks(LazyList(len(excerpt.entries), records), wire.JSON)
+    else:
+        chunks = (wire.dumps(record, exchange.reply_type) for record in records)
+    return await exchange.stream_chunks(
+        chunks, {"X-Cursor": excerpt.cursor, "X-Restarted": str(excerpt.restarted).lower()}
+    )
+
+
+@routes.add("GET", "/v1/rollouts", query=Listing, reply=RolloutPage)
+async def get_rollouts(exchange: Exchange) -> Response:
+    """A page of the run's rollouts."""
+    return await exchange.stream(partial(list_rollouts, exchange.service.store, exchange.run, exchange.query(Listing)))
+
+
+@routes.add("GET", "/v1/rollouts/{rollout_id}", reply=PublicRecord)
+async def get_rollout(exchange: Exchange) -> Response:
+    """The rollout's public record. It holds no token-level arrays, and outlives them."""
+    record = await exchange.service.public_record(exchange.key)
+    return await exchange.stream(lambda: record)
+
+
+@routes.add("DELETE", "/v1/rollouts/{rollout_id}", reply=Deleted)
+async def delete_rollout(exchange: Exchange) -> Response:
+    """Forgets the rollout, so that its id can be used again. Safe to repeat."""
+    return exchange.reply(Deleted(await exchange.service.delete([exchange.key])))
+
+
+@routes.add("GET", "/v1/runs", reply=Runs)
+async def get_runs(exchange: Exchange) -> Response:
+    """Every run in the store."""
+    return exchange.reply(await exchange.service.runs())
+
+
+@routes.add("DELETE", "/v1/runs/{name}", reply=Deleted)
+async def delete_run(exchange: Exchange) -> Response:
+    """Forgets every rollout of the run."""
+    run = checked_id("the URL's run", exchange.request.path_params["name"])
+    return exchange.reply(Deleted(await exchange.service.delete_run(run)))

@@ -1,0 +1,1 @@
+"""The lifecycle of a rollout, written once for every store: open, ingest, seal, retire. No HTTP."""

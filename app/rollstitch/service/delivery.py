@@ -1,0 +1,108 @@
+"""Turns snapshots into trajectories for the wire, within a bounded amount of memory. It runs in worker threads.
+
+Every sample is built and checked before the first is sent, because one failure masks them all. Those that fit the
+budget are kept; the others are built again, one at a time, as they are written.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rollstitch.assembly.deliver import Masked, samples_of, trajectory_of
+from rollstitch.records.errors import Gone
+from rollstitch.records.requests import Estimator
+from rollstitch.records.trajectory import MaskReason, Sample, Trajectory
+from rollstitch.records.wire import LazyList, LazyMap
+from rollstitch.service.seal import Snapshot
+from rollstitch.store.protocol import Key, Seen, Store
+from rollstitch.training.advantages import advantages
+
+KEPT_BYTES = 64 * 2**20
+
+
+@dataclass(slots=True)
+class _Checked:
+    snapshot: Snapshot
+    trajectory: Trajectory
+    size: int  # of the samples that it holds
+    is_whole: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    store: Store
+    report_late_reason: Callable[[Snapshot, MaskReason], None]
+
+    def one(self, snapshot: Snapshot) -> Any:
+        return self._for_the_wire(self._checked(snapshot, KEPT_BYTES))
+
+    def batch(self, snapshots: Sequence[Snapshot], estimator: Estimator | None) -> Iterator[Any]:
+        if estimator is None:
+            yield from (self._for_the_wire(self._checked_in_batch(each, KEPT_BYTES)) for each in snapshots)
+            return
+        # A masked rollout must stay out of its group's statistics, so all are checked before any is sent.
+        batch, room = [], KEPT_BYTES
+        for snapshot in snapshots:
+            batch.append(checked := self._checked_in_batch(snapshot, room))
+            room -= checked.size
+        for checked, advantage in zip(batch, advantages([each.trajectory for each in batch], estimator), strict=True):
+            checked.trajectory.advantage = advantage
+            yield self._for_the_wire(checked)
+
+    def payloads(self, key: Key, epoch: int, indexes: list[int]) -> list[bytes]:
+        found = self.store.payloads(key, epoch, indexes)
+        if None in found:
+            (current,) = self.store.read({key: Seen()})
+            if current is None or current.epoch != epoch:
+                raise Gone("rollout_retired", f"rollout {key.rollout_id} was retired or discarded while it was read")
+        return [payload or b"" for payload in found]  # one that has vanished then fails its checksum
+
+    def _samples(self, snapshot: Snapshot) -> Iterator[Sample]:
+        return samples_of(snapshot.verdict, snapshot.identity, partial(self.payloads, snapshot.key, snapshot.epoch))
+
+    def _checked_in_batch(self, snapshot: Snapshot, room: int) -> _Checked:
+        try:
+            return self._checked(snapshot, room)
+        except Gone as gone:
+            return _masked(snapshot, MaskReason(gone.code, [], gone.detail))
+
+    def _checked(self, snapshot: Snapshot, room: int) -> _Checked:
+        samples, size = [], 0
+        try:
+            for sample in self._samples(snapshot):
+                size += _size_of(sample)
+                samples.append(sample)
+                if size > room:
+                    samples.clear()
+        except Masked as masked:
+            if snapshot.is_published:
+                self.report_late_reason(snapshot, masked.reason)
+            return _masked(snapshot, masked.reason)
+        trajectory = trajectory_of(snapshot.verdict, snapshot.identity, samples)
+        return _Checked(snapshot, trajectory, size if size <= room else 0, is_whole=size <= room)
+
+    def _for_the_wire(self, checked: _Checked) -> Any:
+        trajectory, verdict = checked.trajectory, checked.snapshot.verdict
+        if verdict.view.format == "samples":
+            if checked.is_whole and checked.size < 2**22:
+                return trajectory
+            samples = trajectory.samples if checked.is_whole else self._samples(checked.snapshot)
+            return LazyMap(trajectory.to_wire(), samples=LazyList(len(verdict.plans), samples))
+        if not checked.is_whole:
+            trajectory.samples = list(self._samples(checked.snapshot))
+        response, envelope = trajectory.response, LazyMap(trajectory.to_wire())
+        envelope["response"] = LazyMap(response, output=LazyList(len(response["output"]), response["output"]))
+        del envelope["samples"]
+        return envelope
+
+
+def _masked(snapshot: Snapshot, why: MaskReason) -> _Checked:
+    return _Checked(snapshot, trajectory_of(snapshot.verdict.masked([why]), snapshot.identity, []), 0, is_whole=True)
+
+
+def _size_of(sample: Sample) -> int:
+    size = 9 * len(sample.token_ids)
+    for carrier in (sample.top_logprobs, sample.sampling_mask):
+        size += 0 if carrier is None else carrier.counts.nbytes + 2 * carrier.ids.nbytes
+    return size if sample.routed_experts is None else size + sample.routed_experts.nbytes

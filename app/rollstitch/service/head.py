@@ -1,0 +1,87 @@
+"""A rollout's head: the little that changes. Its field order is the stored format."""
+
+import time
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
+from typing import Any
+
+import orjson
+
+from rollstitch.records import log
+from rollstitch.records.errors import Conflict, shown
+from rollstitch.records.requests import FIXED_FACTS, Mode, OptionalField, State, View
+from rollstitch.store.protocol import Filing
+
+
+@dataclass(slots=True)
+class Head:
+    attempt: int
+    opened: int  # epoch microseconds
+    state: State = "open"
+    facts: dict[str, Any] = field(default_factory=dict)
+    snapshot_id: str | None = None
+    version: int = 0
+    sealed_at: float | None = None
+    retired_at: float | None = None
+    # The first seal's view, the calls that its filter excluded, and its verdict.
+    mode: Mode | None = None
+    require: list[OptionalField] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
+    mask_codes: list[str] = field(default_factory=list)
+    metrics: list[Any] | None = None
+    late_reasons: list[list[Any]] = field(default_factory=list)  # found only when the samples were built
+    damaged: bool = False  # it stands in for a head that failed its checksum
+
+    @classmethod
+    def read(cls, stored: bytes) -> "Head":
+        try:
+            return cls(*log.verified(stored))
+        except log.Corrupt:
+            return cls(0, time.time_ns() // 1000, damaged=True, mask_codes=["store_corrupt"])
+
+    @property
+    def view(self) -> View:
+        return View(mode=self.mode or "single", format="samples", require=self.require)
+
+    def filing(self) -> Filing:
+        labels = [label("state", self.state), *(label("mask_reason", code) for code in self.mask_codes)]
+        labels += [label(name, self.facts[name]) for name in ("group_id", "task_id") if name in self.facts]
+        if self.state != "open":
+            labels.append(label("masked", bool(self.mask_codes)))
+        return Filing(log.checksummed(_VALUES(self)), self.opened, labels)
+
+    def check_attempt(self, attempt: int | None) -> None:
+        if attempt not in (None, self.attempt):
+            cure = "stop this writer" if (attempt or 0) < self.attempt else "open the new attempt first"
+            raise Conflict(
+                "wrong_attempt", f"attempt is {attempt}, but the rollout is at attempt {self.attempt}; {cure}"
+            )
+
+    def facts_with(self, stated: dict[str, Any]) -> dict[str, Any]:
+        """The facts once ``stated`` is added. One may be added, but never changed."""
+        facts = dict(self.facts)
+        for name, value in stated.items():
+            if name == "metadata":
+                known = facts.get(name, {})
+                for key in value.keys() & known.keys():
+                    _require_same(f"metadata.{key[:80]}", value[key], known[key])
+                facts[name] = known | value
+            elif name in facts or (name in FIXED_FACTS and self.state != "open"):
+                _require_same(name, value, facts.get(name))
+            else:
+                facts[name] = value
+        return facts
+
+
+_VALUES = attrgetter(*(each.name for each in fields(Head)))
+
+
+def label(name: str, value: object) -> str:
+    return f"{name}={orjson.dumps(value).decode()}"
+
+
+def _require_same(name: str, value: object, known: object) -> None:
+    # As JSON too, because a NaN in metadata is unequal to itself.
+    if value != known and orjson.dumps(value) != orjson.dumps(known):
+        was = "the first seal left it out" if known is None else f"it was already given as {shown(known)}"
+        raise Conflict("fact_conflict", f"{name} is {shown(value)}, but {was}; repeat the same facts, or use dry_run")

@@ -1,0 +1,132 @@
+"""Group commit. Every step that touches a rollout passes through one lane, so none needs a lock.
+
+A round takes all the steps that are waiting, brings their rollouts up to date, runs them in order, and commits what
+they changed in one batch. No result is released before that. If another server got there first, the steps of that
+rollout run again, so a step must change nothing but its rollout.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from cachetools import LRUCache
+
+from rollstitch.records.errors import RollstitchError, Unavailable
+from rollstitch.service.rollout import Rollout
+from rollstitch.store.protocol import Key, Store
+
+Result = TypeVar("Result")
+Step = Callable[[Rollout], Result]
+_Slots = dict[Key, list[tuple[int, Step[Any]]]]
+
+_MOST_TRIES = 100
+_MOST_ROLLOUTS_AT_ONCE = 512  # bounds what a round holds beside the cache
+logger = logging.getLogger(__name__)
+
+
+class Lane:
+    def __init__(self, store: Store, cache_bytes: int) -> None:
+        self._store = store
+        # A rollout larger than the whole cache still stays while it is in use, or each push would replay its log.
+        self._cache: LRUCache[Key, Rollout] = LRUCache(cache_bytes, lambda rollout: min(rollout.size, cache_bytes))
+        self._waiting: list[tuple[Sequence[tuple[Key, Step[Any]]], asyncio.Future[list[Any]]]] = []
+        self._draining: asyncio.Task[None] | None = None
+        self.depth = 0  # steps waiting or running
+
+    async def run(self, key: Key, step: Step[Result]) -> Result:
+        (result,) = await self.run_all([(key, step)])
+        if isinstance(result, RollstitchError):
+            raise result
+        return result
+
+    async def run_all(self, steps: Sequence[tuple[Key, Step[Result]]]) -> list[Result | RollstitchError]:
+        """Each step's result, or the refusal that it raised. A failure of the store is raised instead."""
+        future = asyncio.get_running_loop().create_future()
+        self._waiting.append((steps, future))
+        self.depth += len(steps)
+        if self._draining is None:
+            self._draining = asyncio.create_task(self._drain())
+        results: list[Result | RollstitchError] = await future
+        for result in results:
+            if isinstance(result, RollstitchError) and result.status >= 500:
+                raise result
+        return results
+
+    async def drained(self) -> None:
+        if self._draining is not None:
+            await self._draining
+
+    async def _drain(self) -> None:
+        try:
+            while self._waiting:
+                jobs, self._waiting = self._waiting, []
+                results = await asyncio.to_thread(self._round, [step for steps, _ in jobs for step in steps])
+                self.depth -= len(results)
+                start = 0
+                for steps, future in jobs:
+                    if not future.done():
+                        future.set_result(results[start : start + len(steps)])
+                    start += len(steps)
+        finally:
+            self._draining = None
+
+    def _round(self, steps: list[tuple[Key, Step[Any]]]) -> list[Any]:
+        results: list[Any] = [None] * len(steps)
+        by_rollout: _Slots = {}
+        for slot, (key, step) in enumerate(steps):
+            by_rollout.setdefault(key, []).append((slot, step))
+        keys = list(by_rollout)
+        for start in range(0, len(keys), _MOST_ROLLOUTS_AT_ONCE):
+            pending = {key: by_rollout[key] for key in keys[start : start + _MOST_ROLLOUTS_AT_ONCE]}
+            try:
+                for _ in range(_MOST_TRIES):
+                    if not (pending := self._try(pending, results)):
+                        break
+                else:
+                    raise Unavailable("store_contended", "other servers keep changing this rollout; send this again")
+            except Exception as error:
+                failure = _as_failure(error)
+                for slot, _step in (each for slots in pending.values() for each in slots):
+                    results[slot] = failure
+        return results
+
+    def _try(self, pending: _Slots, results: list[Any]) -> _Slots:
+        """Returns the steps that must run again."""
+        # Out of the cache until the commit is known to have landed, so that it never holds what the store does not.
+        rollouts = [self._cache.pop(key) if key in self._cache else Rollout(key) for key in pending]
+        stored = self._store.read({rollout.key: rollout.seen for rollout in rollouts})
+        changes, sound = [], []
+        for rollout, current in zip(rollouts, stored, strict=True):
+            try:
+                rollout.catch_up(current)
+                for slot, step in pending[rollout.key]:
+                    results[slot] = _attempt(step, rollout)
+                if change := rollout.take_change():
+                    changes.append(change)
+                sound.append(rollout)
+            except Exception as error:
+                failure = _as_failure(error)
+                for slot, _ in pending[rollout.key]:
+                    results[slot] = failure
+        applied = self._store.commit(changes) if changes else []
+        stale = {change.key: pending[change.key] for change, landed in zip(changes, applied, strict=True) if not landed}
+        for rollout in sound:
+            if rollout.head and rollout.head.state != "retired" and rollout.key not in stale:
+                self._cache[rollout.key] = rollout
+        return stale
+
+
+def _attempt(step: Step[Result], rollout: Rollout) -> Result | RollstitchError:
+    try:
+        return step(rollout)
+    except RollstitchError as refusal:
+        return refusal.with_traceback(None)
+
+
+def _as_failure(error: Exception) -> RollstitchError:
+    if isinstance(error, Unavailable):
+        logger.warning("the store is unavailable: %s", error.detail)
+        return error
+    logger.error("a step failed", exc_info=error)
+    return RollstitchError("internal_error", "the server failed; its log has the cause")

@@ -1,0 +1,161 @@
+"""The service's operations. Each hands its steps to the lane, and its heavy work to the workers."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from rollstitch.assembly.deliver import Identity
+from rollstitch.assembly.verdict import refusal
+from rollstitch.records.errors import Invalid, RollstitchError, error_for, shown
+from rollstitch.records.replies import Opened, PublicRecord, Run, Runs
+from rollstitch.records.requests import (
+    BatchRequest,
+    CaptureQuery,
+    Facts,
+    Opening,
+    Retirement,
+    Sealing,
+    SealRequest,
+    Selection,
+    View,
+    stated_facts,
+)
+from rollstitch.records.trajectory import MaskReason
+from rollstitch.service import steps
+from rollstitch.service.catalog import pages, scan_for
+from rollstitch.service.delivery import Delivery
+from rollstitch.service.head import Head
+from rollstitch.service.intake import Intake
+from rollstitch.service.lane import Lane
+from rollstitch.service.meters import Meters
+from rollstitch.service.public import public_record
+from rollstitch.service.rollout import Rollout, not_found
+from rollstitch.service.seal import Sealer, Snapshot, add_late_reason
+from rollstitch.service.stored_records import Excerpt, excerpt
+from rollstitch.service.workers import Workers
+from rollstitch.store.protocol import Key, Store
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
+
+
+class Service:
+    def __init__(self, store: Store, sealer: Sealer, workers: int, cache_bytes: int) -> None:
+        self.store = store
+        self.lane = Lane(store, cache_bytes)
+        self.workers = Workers(workers)
+        self.meters = Meters()
+        self.delivery = Delivery(store, self._report_late_reason)
+        self.sealer = sealer
+        self._loop = asyncio.get_running_loop()
+        self.meters.queue_depth.labels("commit").set_function(lambda: self.lane.depth)
+        self.meters.queue_depth.labels("workers").set_function(lambda: self.workers.depth)
+
+    async def open(self, run: str, openings: list[Opening]) -> list[Opened]:
+        work = [(Key(run, opening.rollout_id), partial(steps.open_rollout, opening)) for opening in openings]
+        opened = []
+        for opening, result in zip(openings, await self.lane.run_all(work), strict=True):
+            if isinstance(result, RollstitchError):
+                raise error_for(result.status, result.code, f"rollout {opening.rollout_id}: {result.detail}")
+            opened.append(result)
+        return opened
+
+    def intake(self, run: str, rollout_id: str | None) -> Intake:
+        return Intake(self.lane, self.meters, run, rollout_id)
+
+    async def seal(self, key: Key, request: SealRequest) -> Snapshot:
+        (result,) = await self._seal_all([(key, request)], request)
+        if isinstance(result, RollstitchError):
+            raise result
+        return result
+
+    async def seal_batch(self, run: str, request: BatchRequest) -> list[Snapshot]:
+        asked = [(Key(run, item.rollout_id), item) for item in request.rollouts]
+        if request.group_size is not None:
+            await self._require_whole_groups(asked, request.group_size)
+        return [
+            _refused(key, facts, request, result) if isinstance(result, RollstitchError) else result
+            for (key, facts), result in zip(asked, await self._seal_all(asked, request), strict=True)
+        ]
+
+    async def look(self, key: Key, view: View) -> Snapshot:
+        return await self.lane.run(key, partial(self.sealer.look, view))
+
+    async def records(self, key: Key, query: CaptureQuery) -> tuple[Excerpt, Iterator[dict[str, Any]]]:
+        found = await self.lane.run(key, partial(excerpt, query))
+        return found, found.records(partial(self.delivery.payloads, key, found.epoch))
+
+    async def public_record(self, key: Key) -> PublicRecord:
+        while found := await self.workers.run(self.store.record, key):
+            head = Head.read(found.head)
+            if head.state != "open":
+                return await self.workers.run(public_record, key, head, found.record)
+            if preview := await self.lane.run(key, self.sealer.preview):
+                return preview
+        raise not_found(key)
+
+    async def retire(self, run: str, consumed: list[Retirement]) -> list[bool]:
+        work = [(Key(run, each.rollout_id), partial(steps.retire, each)) for each in consumed]
+        return [result is True for result in await self.lane.run_all(work)]
+
+    async def delete(self, keys: list[Key]) -> int:
+        return (await self.lane.run_all([(key, steps.delete) for key in keys])).count(True)
+
+    async def delete_run(self, run: str) -> int:
+        # Only what is there now, so that a writer which keeps opening rollouts cannot keep this going.
+        found = pages(self.store, scan_for(run, Selection(until=time.time() + 1)))
+        deleted = 0
+        while page := await self.workers.run(next, found, None):
+            deleted += await self.delete([Key(run, each.rollout_id) for each in page])
+        return deleted
+
+    async def runs(self) -> Runs:
+        counts = await self.workers.run(self.store.runs)
+        return Runs(self.store.store_id, [Run(*each) for each in sorted(counts.items())])
+
+    async def _seal_all(self, asked: Sequence[tuple[Key, Facts]], sealing: Sealing) -> list[Snapshot | RollstitchError]:
+        for _, facts in asked:
+            self.sealer.check(facts)
+        deadline, pause = time.monotonic() + sealing.wait_seconds, _FIRST_PAUSE
+        sealed: dict[Key, Snapshot | RollstitchError] = {}
+        waiting = asked
+        while True:
+            work = [(key, partial(self.sealer.seal, facts, sealing, deadline)) for key, facts in waiting]
+            results = await self.lane.run_all(work)
+            sealed.update(
+                (key, result) for (key, _), result in zip(waiting, results, strict=True) if result is not None
+            )
+            self.meters.count_seals(each.verdict for each in results if isinstance(each, Snapshot) and each.is_first)
+            if not (waiting := [each for each in waiting if each[0] not in sealed]):
+                return [sealed[key] for key, _ in asked]
+            # Polling, because the awaited call may land on another server.
+            await asyncio.sleep(min(pause, max(deadline - time.monotonic(), 0)))
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+    async def _require_whole_groups(self, asked: Sequence[tuple[Key, Facts]], size: int) -> None:
+        def group_of(facts: Facts, rollout: Rollout) -> str | None:
+            return (
+                facts.group_id if facts.group_id is not None or not rollout.head else rollout.head.facts.get("group_id")
+            )
+
+        groups = await self.lane.run_all([(key, partial(group_of, facts)) for key, facts in asked])
+        for group, count in Counter(groups).items():
+            if count != size:
+                name = "the rollouts without a group_id" if group is None else f"group {shown(group)}"
+                detail = (
+                    f"{name}: {count} in the batch, but group_size is {size}; send whole groups. Nothing was sealed"
+                )
+                raise Invalid("partial_group", detail)
+
+    def _report_late_reason(self, snapshot: Snapshot, late: MaskReason) -> None:
+        """Called from a worker thread, which waits so that the record is true before the answer is sent."""
+        amendment = self.lane.run(snapshot.key, partial(add_late_reason, snapshot.epoch, late))
+        if asyncio.run_coroutine_threadsafe(amendment, self._loop).result():
+            self.meters.mask_reasons.labels(late.code).inc()
+
+
+def _refused(key: Key, facts: Facts, view: View, error: RollstitchError) -> Snapshot:
+    identity = Identity(key.rollout_id, facts.attempt or 0, None, 0, stated_facts(facts))
+    return Snapshot(key, 0, identity, refusal(view, MaskReason(error.code, [], error.detail)))

@@ -1,0 +1,73 @@
+"""The steps that open, fill, retire and delete a rollout. Each runs in the lane, on one rollout."""
+
+import time
+
+from rollstitch.records.arrays import LARGEST_ID
+from rollstitch.records.capture import BadRecord, Record
+from rollstitch.records.errors import Conflict, Invalid, RollstitchError
+from rollstitch.records.replies import Opened
+from rollstitch.records.requests import Opening, Retirement, stated_facts
+from rollstitch.service.head import Head
+from rollstitch.service.public import publish
+from rollstitch.service.rollout import Rollout
+
+
+def open_rollout(opening: Opening, rollout: Rollout) -> Opened:
+    head = rollout.head
+    attempt = opening.attempt if opening.attempt != "next" else head.attempt + 1 if head else 0
+    if attempt > LARGEST_ID:
+        raise Conflict("wrong_attempt", "the rollout has no next attempt; delete it, and open it again")
+    if head is None or attempt > head.attempt:
+        head = rollout.start(attempt)
+    head.check_attempt(attempt)
+    add_facts(rollout, head, head.facts_with(stated_facts(opening)))
+    return Opened(opening.rollout_id, head.attempt, head.state)
+
+
+def add_facts(rollout: Rollout, head: Head, facts: dict[str, object]) -> None:
+    if facts != head.facts:
+        rollout.with_arrays()
+        head.facts = facts
+        head.version += head.state != "open"
+        rollout.save_head()
+
+
+def ingest(records: list[Record], rollout: Rollout) -> list[bool | RollstitchError]:
+    """For each record: True if it is new, False if it changes nothing, or why it is refused."""
+    length = len(rollout.ledger.entries)
+    outcomes: list[bool | RollstitchError] = []
+    for record in records:
+        head = rollout.head or rollout.start(record.attempt or 0)
+        try:
+            if record.attempt != head.attempt and record.attempt is not None:
+                if isinstance(record, BadRecord):
+                    raise Invalid(record.code, record.detail)
+                head.check_attempt(record.attempt)
+            outcomes.append(rollout.ledger.admit(record))
+        except RollstitchError as refusal:
+            outcomes.append(refusal.with_traceback(None))
+    if rollout.ledger.frozen and len(rollout.ledger.entries) > length:
+        # A loss or a conflict has landed after the seal, so whoever holds the old version must not retire it.
+        rollout.existing().version += 1
+        publish(rollout)
+    return outcomes
+
+
+def retire(consumed: Retirement, rollout: Rollout) -> bool:
+    head = rollout.head
+    if (
+        head is None
+        or head.state == "open"
+        or (head.snapshot_id, head.version) != (consumed.snapshot_id, consumed.version)
+    ):
+        return False
+    if head.state == "sealed":
+        head.state, head.retired_at, head.excluded = "retired", time.time(), []
+        rollout.replace_log(rollout.ledger.remnant())
+    return True
+
+
+def delete(rollout: Rollout) -> bool:
+    existed = rollout.head is not None
+    rollout.delete()
+    return existed

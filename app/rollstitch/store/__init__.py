@@ -1,0 +1,1 @@
+"""Where rollouts are kept: one small protocol, and its backends."""

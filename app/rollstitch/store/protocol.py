@@ -1,0 +1,127 @@
+"""What a backend must do. It holds bytes and knows no lifecycle rule.
+
+A rollout is a head, an append-only log of entries with their payloads, and a public record. Its *epoch* names its log,
+and changes whenever the log is cleared. Its *revision* rises with every change. Methods block and are thread-safe; one
+that cannot reach the store raises `Unavailable`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from rollstitch.records.errors import Unavailable
+from rollstitch.records.log import Row
+
+FORMAT_VERSION = 1
+
+
+class Key(NamedTuple):
+    run: str
+    rollout_id: str
+
+
+class Seen(NamedTuple):
+    """How much of a rollout a reader has. All zero for nothing."""
+
+    epoch: int = 0
+    revision: int = 0
+    length: int = 0
+
+
+class Stored(NamedTuple):
+    epoch: int
+    revision: int
+    head: bytes
+    entries: list[bytes]  # after those seen, or all if the epoch differs; empty bytes for one that has vanished
+
+
+class Filing(NamedTuple):
+    """A head, and what a scan finds it by."""
+
+    head: bytes
+    opened: int  # epoch microseconds
+    labels: list[str]  # none holds a newline
+
+
+@dataclass(slots=True)
+class Change:
+    """Applied whole, and only if the rollout is still as it was ``seen``."""
+
+    key: Key
+    seen: Seen
+    epoch: int  # another than was seen clears the log first; 0 deletes the rollout
+    rows: list[Row]
+    filing: Filing | None = None  # None keeps it; a new epoch always has one
+    record: bytes | None = None  # None keeps it; empty removes it
+
+    @property
+    def first_index(self) -> int:
+        return self.seen.length if self.epoch == self.seen.epoch else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """A run's rollouts in the order of ``(opened, rollout_id)``."""
+
+    run: str
+    limit: int
+    labels: Sequence[str] = ()  # all must be present
+    since: int = 0
+    until: int = 2**62  # exclusive
+    after: tuple[int, str] | None = None
+    newest_first: bool = False
+    with_records: bool = False
+
+
+class Found(NamedTuple):
+    opened: int
+    rollout_id: str
+    head: bytes
+    record: bytes | None
+
+
+class Store(Protocol):
+    store_id: str
+
+    def read(self, wanted: Mapping[Key, Seen]) -> list[Stored | None]:
+        """Each rollout as of one instant; None if it does not exist."""
+
+    def payloads(self, key: Key, epoch: int, indexes: Sequence[int]) -> list[bytes | None]:
+        """None for each that is not there, as when the epoch has passed."""
+
+    def record(self, key: Key) -> Found | None: ...
+
+    def commit(self, changes: Sequence[Change]) -> list[bool]:
+        """Durable on return. False for each change that was stale. If it raises, any may have been applied."""
+
+    def scan(self, scan: Scan) -> list[Found]: ...
+
+    def runs(self) -> dict[str, int]:
+        """How many rollouts each run has."""
+
+    def size(self) -> int:
+        """Bytes."""
+
+    def probe(self) -> None:
+        """Raises unless a write would succeed."""
+
+    def close(self) -> None: ...
+
+
+class StoreFull(Unavailable):
+    status = 507
+
+    def __init__(self) -> None:
+        super().__init__("store_full", "the store has no room; free some, or retire rollouts, then send this again")
+
+
+class UnusableStore(Exception):
+    """The store cannot be served as it is. The message says what to change."""
+
+
+def check_format(version: int, where: str) -> None:
+    if version > FORMAT_VERSION:
+        raise UnusableStore(
+            f"the store at {where} has format {version}, but this rollstitch reads up to format {FORMAT_VERSION}; "
+            "upgrade rollstitch"
+        )

@@ -1,0 +1,1 @@
+"""From trajectories to what a trainer consumes: advantages, batches, and each trainer's own layout. All pure."""
