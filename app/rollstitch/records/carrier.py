@@ -72,7 +72,7 @@ def _refuse_repeated_ids(carrier: Carrier) -> None:
     span = int(carrier.ids[carrier.ids.argmax()]) + 1
     # One key per (row, id). Sorting 32-bit keys is twice as fast, where they fit.
     dtype = np.int32 if rows * span <= arrays.LARGEST_ID else np.int64
-    keys = np.arange(0, rows * span, span, dtype=dtype).repeat(carrier.counts)
+    keys: Array = np.arange(0, rows * span, span, dtype=dtype).repeat(carrier.counts)
     keys += carrier.ids
     keys.sort()
     repeated = keys[1:] == keys[:-1]
