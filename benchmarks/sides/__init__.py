@@ -1,0 +1,1 @@
+"""Who is timed. Each module turns the same rollouts into a `timing.Round`."""
