@@ -2,15 +2,22 @@
 
 import typer
 
+from rollstitch.cli.demo import demo
+from rollstitch.cli.push import push
+from rollstitch.cli.seal import seal
 from rollstitch.cli.serve import serve
+from rollstitch.cli.show import show
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help="Chain the exact tokens of model calls into trainable RL trajectories, or mask them and say why.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+)
 app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
-
-
-@app.callback()
-def describe() -> None:
-    """Chain the exact tokens of model calls into trainable RL trajectories, or mask them and say why."""
+for command in (push, seal, show, demo):
+    app.command()(command)
 
 
 def main() -> None:

@@ -37,6 +37,7 @@ def _start(flags: dict[str, Any]) -> None:
     from pydantic import ValidationError
     from pydantic_settings import SettingsError
 
+    from rollstitch.records.errors import RollstitchError
     from rollstitch.server import run
     from rollstitch.server.settings import Settings
 
@@ -50,8 +51,8 @@ def _start(flags: dict[str, Any]) -> None:
         fail(f'{error}; write a list in a variable as JSON, such as ["a", "b"]')
     try:
         run.serve(settings)
-    except OSError as error:
-        fail(f"cannot serve on {settings.host}:{settings.port}: {error}")
+    except RollstitchError as error:
+        fail(error.detail)
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:

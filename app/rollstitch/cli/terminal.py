@@ -13,3 +13,7 @@ def fail(message: str) -> NoReturn:
     """Ends the command with one line on stderr."""
     typer.echo(f"rollstitch: {printable(message)}", err=True)
     raise typer.Exit(2)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

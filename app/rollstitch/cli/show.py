@@ -1,0 +1,37 @@
+"""`rollstitch show`: one rollout's calls as a tree, and its verdict. It changes nothing."""
+
+from typing import Annotated
+
+import typer
+
+from rollstitch.cli import tree
+from rollstitch.cli.connection import DEFAULT_RUN, DEFAULT_URL, Run, Url, connected
+from rollstitch.cli.terminal import counted, printable
+from rollstitch.cli.verdict import print_verdict
+
+_COLOURS = {"trained": "green", "quarantined": "red", "missing": "red"}
+
+
+def show(
+    rollout_id: Annotated[str, typer.Argument(help="An open, sealed or retired rollout.")],
+    every_call: Annotated[bool, typer.Option("--all", help="List every call of a long chain.")] = False,
+    url: Url = DEFAULT_URL,
+    run: Run = DEFAULT_RUN,
+) -> None:
+    """Print a rollout's calls as a tree, with what became of each, and the verdict."""
+    with connected(url, run) as client:
+        record = client.rollout(rollout_id)
+    state = "open (the verdict is what a plain seal would give)" if record.state == "open" else record.state
+    mode = f", mode {record.mode}" if record.mode else ""
+    calls = counted(len(record.calls), "call")
+    typer.echo(printable(f"{record.rollout_id}, attempt {record.attempt}: {state}{mode}, {calls}"))
+    sizes = {
+        call.model_call_id: f"  {call.prompt_tokens:,} + {call.generated_tokens:,} tokens"
+        for call in record.calls
+        if call.prompt_tokens is not None and call.generated_tokens is not None
+    }
+    rows = tree.rows(record.calls)
+    for row in rows if every_call else tree.folded(rows):
+        disposition = typer.style(row.disposition, fg=_COLOURS.get(row.disposition, "yellow"))
+        typer.echo(f"{row.guide}{printable(row.label)}  {disposition}{sizes.get(row.label, '')}")
+    print_verdict(record)

@@ -1,0 +1,58 @@
+"""Prints whether a rollout trains and, if it does not, every reason."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import typer
+
+from rollstitch.cli.terminal import counted, printable
+
+if TYPE_CHECKING:
+    from rollstitch.records.replies import PublicRecord
+    from rollstitch.records.trajectory import Trajectory
+
+_MOST_LISTED = 5
+
+
+def print_verdict(outcome: Trajectory | PublicRecord, err: bool = False) -> None:
+    if outcome.mask_sample:
+        word, summary = typer.style("masked", fg="red", bold=True), ""
+    else:
+        word, summary = typer.style("trainable", fg="green", bold=True), _delivered(outcome)
+    reward = "" if outcome.reward is None else f", reward {outcome.reward:g}"
+    typer.echo(f"{printable(outcome.rollout_id)}: {word}{summary}{reward}", err=err)
+    for line in _reasons(outcome) if outcome.mask_sample else _dispositions(outcome):
+        typer.echo(f"  {printable(line)}", err=err)
+
+
+def _delivered(outcome: Trajectory | PublicRecord) -> str:
+    if (metrics := outcome.metrics) is None:
+        return ""
+    return (
+        f", {metrics.generated_tokens_delivered:,} of {counted(metrics.generated_tokens_captured, 'generated token')}"
+    )
+
+
+def _dispositions(outcome: Trajectory | PublicRecord) -> list[str]:
+    counts = Counter(call.disposition for call in outcome.calls)
+    return ["calls: " + ", ".join(f"{count:,} {disposition}" for disposition, count in counts.most_common())]
+
+
+def _reasons(outcome: Trajectory | PublicRecord) -> list[str]:
+    lines = []
+    for reason in outcome.mask_reasons:
+        calls = f" [{', '.join(_first_few(reason.call_ids))}]" if reason.call_ids else ""
+        lines.append(f"{reason.code}{calls}: {reason.detail}")
+    breaks = [
+        f"{found.model_call_id} leaves the {found.region} of {found.nearest_call_id} at token {found.position}: "
+        f"expected {found.expected}, found {found.found}"
+        for found in outcome.breaks
+    ]
+    return lines + [f"break: {line}" for line in _first_few(breaks)]
+
+
+def _first_few(entries: list[str]) -> list[str]:
+    left = len(entries) - _MOST_LISTED
+    return entries if left <= 0 else [*entries[:_MOST_LISTED], f"and {left:,} more"]
