@@ -3,8 +3,8 @@
 import random
 
 from tests.assembly.agent import Agent, Call
-from tests.assembly.verdicts import event
 from tests.support import call as capture
+from tests.support import event
 
 
 class Simulation:

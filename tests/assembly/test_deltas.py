@@ -3,8 +3,8 @@
 import pytest
 
 from rollstitch import assemble
-from tests.assembly.verdicts import answer, arrival_orders, blamed, chains, event, in_any_order, parents, reasons
-from tests.support import call, trained_tokens
+from tests.assembly.verdicts import answer, arrival_orders, blamed, chains, in_any_order, parents, reasons
+from tests.support import call, event, trained_tokens
 
 FIRST, SECOND = call("a", [1], [2]), call("b", [1, 2, 3], [4])
 

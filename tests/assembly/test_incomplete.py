@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from rollstitch import assemble
-from tests.assembly.verdicts import MODES, blamed, chains, dispositions, event, in_any_order, reasons
-from tests.support import call, trained_tokens
+from tests.assembly.verdicts import MODES, blamed, chains, dispositions, in_any_order, reasons
+from tests.support import call, event, trained_tokens
 
 FIRST, SECOND = call("a", [1], [2]), call("b", [1, 2, 3], [4])
 INVALID = call("x", [7], [8], generation_log_probs=[])

@@ -3,8 +3,8 @@
 import pytest
 
 from rollstitch import assemble
-from tests.assembly.verdicts import MODES, blamed, chains, dispositions, event, in_any_order, parents, reasons
-from tests.support import call, trained_tokens
+from tests.assembly.verdicts import MODES, blamed, chains, dispositions, in_any_order, parents, reasons
+from tests.support import call, event, trained_tokens
 
 TWINS = [call("a", [1], [2]), call("b", [1], [2])]
 
@@ -39,6 +39,11 @@ def test_a_prompt_without_the_whole_sequence_at_its_start_is_a_root(prompt):
 @pytest.mark.parametrize("other", [2 + 2**8, 2 + 2**16, 2 + 2**24])
 def test_ids_that_share_their_low_bytes_are_different_tokens(other):
     assert parents(in_any_order([call("a", [1], [2]), call("b", [1, other, 3], [4])]))["b"] is None
+
+
+def test_a_branch_that_leaves_another_call_midway_is_continued_like_any_other():
+    records = [call("a", [1], [2]), call("b", [1, 3], [4]), call("c", [1, 3, 4], [5])]
+    assert parents(in_any_order(records)) == {"a": None, "b": None, "c": "b"}
 
 
 def test_a_stated_parent_beats_a_longer_prefix():

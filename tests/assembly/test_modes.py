@@ -5,8 +5,8 @@ import pytest
 
 from rollstitch import assemble
 from tests.assembly.exactness import assert_exact
-from tests.assembly.verdicts import chains, dispositions, event, in_any_order, plain, reasons
-from tests.support import call, trained_tokens
+from tests.assembly.verdicts import chains, dispositions, in_any_order, plain, reasons
+from tests.support import call, event, trained_tokens
 
 FORK = [call("a", [1], [2]), call("b", [1, 2, 3], [4]), call("c", [1, 2, 5], [6])]
 TITLE = call("title", [50], [51])

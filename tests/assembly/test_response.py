@@ -39,7 +39,10 @@ KNOWN_SHAPES = {
         ["message", "function_call", "function_call"],
     ),
     "chat reasoning": ([assistant("hello", reasoning_content="pondering")], ["reasoning", "message"]),
-    "anthropic blocks": ([THINKING, BLOCK, TOOL_USE], ["reasoning", "message", "function_call"]),
+    "anthropic blocks as Gym stores them": (
+        [{"type": "reasoning", "summary": REASONING["summary"]}, assistant([BLOCK, TOOL_USE], type="message")],
+        ["reasoning", "message", "function_call"],
+    ),
     "anthropic message": (
         [assistant([THINKING, BLOCK, TOOL_USE], type="message")],
         ["reasoning", "message", "function_call"],
@@ -66,6 +69,7 @@ ODD_SHAPES = {
     "bare function call": [{"type": "function_call"}],
     "parsed arguments": [FUNCTION_CALL | {"arguments": {"x": 1}}],
     "odd tool calls": [assistant("", tool_calls=[{}, None, {"function": "add"}]), assistant("", tool_calls="add")],
+    "blocks outside a message": [THINKING, BLOCK, TOOL_USE],
     "redacted thinking": [{"type": "redacted_thinking", "data": "c2ln"}],
     "incomplete built-in call": [{"type": "web_search_call"}],
     "stale token fields": [MESSAGE | {"prompt_token_ids": [9], "generation_token_ids": [9]}, MESSAGE],

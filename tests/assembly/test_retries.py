@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.assembly.verdicts import MODES, blamed, chains, dispositions, event, in_any_order, reasons
-from tests.support import call, trained_tokens
+from tests.assembly.verdicts import MODES, blamed, chains, dispositions, in_any_order, reasons
+from tests.support import call, event, trained_tokens
 
 WITHOUT_TERMINAL = ["single", "forest", "per_request"]
 

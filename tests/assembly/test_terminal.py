@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.assembly.verdicts import MODES, chains, dispositions, event, in_any_order, reasons
-from tests.support import call, trained_tokens
+from tests.assembly.verdicts import MODES, chains, dispositions, in_any_order, reasons
+from tests.support import call, event, trained_tokens
 
 FIRST = call("a", [1], [2], response_id="resp_a")
 SECOND = call("b", [1, 2, 3], [4], response_id="resp_b")

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from rollstitch import assemble
+from rollstitch import RollstitchError, assemble
 from tests.assembly.verdicts import blamed, chains, reasons
 from tests.support import call
 
@@ -117,6 +117,12 @@ def test_a_call_id_of_letters_digits_and_the_four_marks_is_accepted(call_id):
     assert chains(assemble([VALID | {"model_call_id": call_id}])) == [[call_id]]
 
 
-@pytest.mark.parametrize("call_id", ["", "-a", "a b", "a/b", "a\n", "é", "x" * 201, 7, None], ids=repr)
+@pytest.mark.parametrize("call_id", ["", "-a", "a b", "a/b", "a\n", "é", "x" * 201], ids=repr)
 def test_a_record_with_any_other_call_id_is_not_dropped_in_silence(call_id):
     assert "call_refused" in reasons(assemble([VALID, call("b", [1, 2, 3], [4]) | {"model_call_id": call_id}]))
+
+
+@pytest.mark.parametrize("call_id", [7, None])
+def test_a_record_whose_call_id_cannot_be_read_is_an_error(call_id):
+    with pytest.raises(RollstitchError, match="record 1: model_call_id"):
+        assemble([VALID, VALID | {"model_call_id": call_id}])

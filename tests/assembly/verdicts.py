@@ -13,10 +13,6 @@ MODES = ("single", "terminal", "forest", "per_request")
 ROLLOUT_ID = call("a", [1], [2])["rollout_id"]
 
 
-def event(kind, model_call_id, **fields):
-    return {"kind": kind, "rollout_id": ROLLOUT_ID, "model_call_id": model_call_id, **fields}
-
-
 def plain(value):
     """Dataclasses and arrays as dicts and lists, so that `==` compares them."""
     if dataclasses.is_dataclass(value):
