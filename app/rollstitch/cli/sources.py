@@ -13,15 +13,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from rollstitch.cli import gym
 from rollstitch.cli.terminal import fail
-from rollstitch.records.capture import BadRecord, is_id, read_record
-from rollstitch.records.framing import LineFramer
+from rollstitch.records.capture import BadRecord, read_record
+from rollstitch.records.fields import is_id
+from rollstitch.records.framing import LineFramer, Unreadable
 
 STDIN = Path("-")
 _GZIP_FIRST_BYTE = b"\x1f"  # JSON never starts with it
+_NOT_JSON_LINES = "this is an indented JSON document; write one record a line, as `jq -c '.[]'` does for a list"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +45,7 @@ def open_sources(paths: list[Path], cleanup: ExitStack) -> list[Source]:
     gym_rollouts: dict[gym.Rollout, None] = {}  # an ordered set: `folder/*` names each rollout several times
     for path in paths:
         if path == STDIN:
-            sources.append(_pipe("<stdin>", cleanup.enter_context(open(sys.stdin.fileno(), "rb")), cleanup))  # noqa: PTH123
+            sources.append(_pipe("<stdin>", cast(io.BufferedReader, sys.stdin.buffer), cleanup))
         elif path.is_dir():
             if not (found := gym.rollouts_in(path)):
                 fail(f"{path} holds no NeMo Gym captures (*.tokens.jsonl); name the JSON Lines files themselves")
@@ -88,6 +90,10 @@ def _lines(name: str, open_stream: Callable[[], IO[bytes] | gzip.GzipFile]) -> I
     # Latin-1 leaves the bytes as they are: the wrapper only numbers lines, whatever ends them.
     with io.TextIOWrapper(open_stream(), encoding="latin-1", newline="") as text:
         for number, line in enumerate(text, start=1):
+            if number == 1 and line.rstrip() in ("[", "{"):
+                # Every line would be rejected, and none of them would name the cause.
+                yield _line(f"{name}:1", Unreadable(_NOT_JSON_LINES), 0)
+                return
             for value in framer.feed(line.encode("latin-1"), last=True):
                 yield _line(f"{name}:{number}", value, len(line))
 
