@@ -101,7 +101,8 @@ class TokenTree:
             return segment
         if (length - segment.start) * TOKEN_BYTES < len(segment.tokens):
             branch = Segment(segment, length, segment.depth + 1, _jump_from(segment), digests=[segment.digest(length)])
-            segment = self._branches[segment, length, bytes(tokens[:TOKEN_BYTES])] = branch
+            self._branches[segment, length, bytes(tokens[:TOKEN_BYTES])] = branch
+            segment = branch
         segment.tokens += tokens
         segment.owner = owner
         self.size += len(tokens)
