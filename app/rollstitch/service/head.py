@@ -65,7 +65,7 @@ class Head:
                 known = facts.get(name, {})
                 for key in value.keys() & known.keys():
                     _require_same(f"metadata.{key[:80]}", value[key], known[key])
-                facts[name] = known | value
+                facts[name] = known | value | known  # the stored values stay, or a NaN would look like a change
             elif name in facts or (name in FIXED_FACTS and self.state != "open"):
                 _require_same(name, value, facts.get(name))
             else:
