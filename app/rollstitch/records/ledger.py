@@ -12,12 +12,14 @@ from xxhash import xxh3_64_intdigest
 from rollstitch.records import log
 from rollstitch.records.arrays import TOKEN_BYTES
 from rollstitch.records.capture import BadRecord, Capture, Event, Record
+from rollstitch.records.carrier import CARRIER_FIELDS
 from rollstitch.records.errors import Conflict, Invalid, RollstitchError
 from rollstitch.records.log import Call, Note, Receipt, Row
 from rollstitch.records.tree import Buffer, Segment, TokenTree, digest_text, extend_digest
 
 _ENTRY_OVERHEAD = 700  # bytes of Python objects around each entry, for the cache's account
 _LONGEST_REASON = 1000
+_IN_PAYLOAD = frozenset([*CARRIER_FIELDS, "routed_experts", "output_items"])
 
 
 class Base(NamedTuple):
@@ -108,11 +110,15 @@ class Ledger:
             start = None  # a Gym delta whose cum_len shows that this is not the parent it was cut from
         if self.captured(call_id) and self._is_resend(call_id, content, sent_as, self._digest(base, start, prompt)):
             return False
-        if start is None and capture.prompt_base and capture.prompt_base.get("must_exist"):
+        # A new call is too late whatever its base, and asking for its full prompt would cost a request a call.
+        may_help = not self.frozen or self.captured(call_id)
+        if start is None and may_help and capture.prompt_base and capture.prompt_base.get("must_exist"):
             raise Conflict("base_unknown", f"prompt_base does not match a stored call {base.id}; send the full prompt")
         if self.frozen:
             raise self._too_late()
 
+        # A stated null leaves no trace in the payload, and must come back as it was sent.
+        fields |= {name: None for name in capture.model_fields_set & _IN_PAYLOAD if getattr(capture, name) is None}
         if capture.prompt_base:
             fields["prompt_base"] = [base.id, base.length]
         tail = prompt + capture.generation_token_ids.tobytes()
