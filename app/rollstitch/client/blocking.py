@@ -1,5 +1,6 @@
 """The blocking client: the asyncio one, run on a thread of its own. Pushes from many threads still merge."""
 
+import atexit
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial, wraps
@@ -33,6 +34,8 @@ class Client:
         self._stack = ExitStack()
         self._portal: BlockingPortal = self._stack.enter_context(start_blocking_portal())
         self._stack.callback(self._portal.call, self._client.close)
+        # Any later in the interpreter's exit the thread is frozen, and closing would wait for it for ever.
+        atexit.register(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -41,6 +44,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         self._stack.close()
 
     open = _blocking(AsyncClient.open)

@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral
 from typing import Any
 
 from pydantic import BaseModel
@@ -26,20 +27,29 @@ class _Outgoing:
     def __init__(self, index: int, record: Any, compressor: Compressor) -> None:
         self.index, self.record = index, record
         self.fault: str | None = None
+        self.is_ours = False  # a delta of this client's making
         given = wire.stated_fields(record) if isinstance(record, BaseModel) else record
-        sent = compressor.compress(given) if isinstance(given, dict) else given
-        self.is_ours = sent is not given and sent.get("prompt_base") is not None  # a delta of this client's making
+        if isinstance(given, Mapping):
+            given = dict(given)
         try:
+            sent = compressor.compress(given) if isinstance(given, dict) else given
             self.data = wire.pack(sent)
-        except (TypeError, ValueError, OverflowError) as error:
-            # The server refuses the bare ids and remembers that, so the rollout cannot seal one call short.
+            self.is_ours = sent is not given and sent.get("prompt_base") is not None
+        except Exception as error:  # converting a caller's array runs the caller's code
             self.fault = f"it cannot be encoded ({error}); send plain values, lists and numpy arrays"
-            names = ("rollout_id", "model_call_id", "attempt") if isinstance(sent, dict) else ()
-            self.data = wire.pack({name: sent[name] for name in names if _is_plain(sent.get(name))})
+            self.data = _stand_in(given if isinstance(given, dict) else {})
 
 
-def _is_plain(value: object) -> bool:
-    return (isinstance(value, str) and value.isascii()) or (type(value) is int and 0 <= value < 2**63)
+def _stand_in(record: dict[str, Any]) -> bytes:
+    """A record that the server refuses and remembers, so that the rollout cannot seal one call short."""
+    fields: dict[str, Any] = {"unencodable": True}
+    for name in record.keys() & {"kind", "rollout_id", "model_call_id", "attempt"}:
+        value = record[name]
+        if isinstance(value, str):
+            fields[name] = value.encode(errors="replace").decode()
+        else:
+            fields[name] = int(value) if isinstance(value, Integral) and abs(int(value)) < 2**63 else None
+    return wire.pack(fields)
 
 
 class Pusher:
