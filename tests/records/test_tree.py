@@ -1,0 +1,36 @@
+"""The token tree against a set of prefixes."""
+
+import random
+import zlib
+
+import numpy as np
+import pytest
+
+from rollstitch.records.tree import TokenTree
+
+
+def as_bytes(tokens):
+    return np.array(tokens, "<i4").tobytes()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_tree_holds_each_distinct_prefix_once_and_reads_every_sequence_back(seed):
+    rng, tree, prefixes, sequences, ends = random.Random(seed), TokenTree(), set(), [], []
+    for number in range(40):
+        base = rng.choice(sequences[-3:] or [[]])
+        tokens = base[: rng.choice([len(base), rng.randint(0, len(base))])]
+        tokens += rng.choices([0, 1, 256], k=rng.choice([1, 2, 5, 5, 5, 300]))
+        data = as_bytes(tokens)
+        own = {data[:size] for size in range(4, len(data) + 1, 4)}
+        segment, known = tree.follow(tree.root, 0, data)
+        assert known == len(own & prefixes)
+        assert not known or sequences[int(segment.owner)][:known] == tokens[:known]
+        ends.append(tree.insert(tree.root, 0, data, str(number)))
+        sequences.append(tokens)
+        prefixes |= own
+    assert tree.size == 4 * len(prefixes)
+    for tokens, end in zip(sequences, ends, strict=True):
+        start, stop = sorted(rng.choices(range(len(tokens) + 1), k=2))
+        assert end.read(0, len(tokens)) == as_bytes(tokens)
+        assert end.read(start, stop) == as_bytes(tokens[start:stop])
+        assert end.digest(stop) == zlib.crc32(as_bytes(tokens[:stop])) << 32 | zlib.adler32(as_bytes(tokens[:stop]))

@@ -1,0 +1,23 @@
+"""What the embedded store refuses to open."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from rollstitch.store.protocol import FORMAT_VERSION, UnusableStore
+from rollstitch.store.sqlite import FILE_NAME, SqliteStore
+
+
+def test_a_store_of_a_newer_format_is_refused(tmp_path):
+    with closing(sqlite3.connect(tmp_path / FILE_NAME)) as db:
+        db.execute(f"PRAGMA user_version = {FORMAT_VERSION + 1}")
+    with pytest.raises(UnusableStore, match="upgrade rollstitch"):
+        SqliteStore(tmp_path)
+
+
+def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
+    (tmp_path / FILE_NAME).write_text("notes" * 100)
+    with pytest.raises(UnusableStore, match="cannot open"):
+        SqliteStore(tmp_path)
+    assert (tmp_path / FILE_NAME).read_text() == "notes" * 100
