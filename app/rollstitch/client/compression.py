@@ -61,7 +61,7 @@ class Compressor:
             sent = _Sent(record.get("attempt", 0))
         tree, tokens = sent.tree, prompt.data.cast("B")
         segment, known = tree.follow(tree.root, 0, tokens)
-        base = segment.owner
+        base = segment.owner(known) if known else ""
         record = record | {
             "prompt_token_ids": prompt[known:],
             "generation_token_ids": generation,

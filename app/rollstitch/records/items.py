@@ -1,6 +1,6 @@
 """Makes valid Responses items of whatever a sender stored: Responses items, chat messages or Anthropic blocks.
 
-What has no Responses form travels inside a message, as ``unconverted``, so that nothing is dropped.
+Items are rebuilt from their text, reasoning and tool calls. Any other travels inside a message, as ``unconverted``.
 """
 
 from typing import Any

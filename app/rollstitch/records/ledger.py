@@ -124,7 +124,7 @@ class Ledger:
         tail = prompt + capture.generation_token_ids.tobytes()
         if start is not None:
             segment, known = self.tree.follow(*start, tail)
-            base, tail = Base(segment.owner if known else None, known), tail[(known - start[1]) * TOKEN_BYTES :]
+            base, tail = Base(segment.owner(known) if known else None, known), tail[(known - start[1]) * TOKEN_BYTES :]
         generated = len(capture.generation_token_ids)
         call = Call(
             call_id, content, None, base.id, base.length, tail, generated, fields, carried, sent_as, base.digest

@@ -5,6 +5,7 @@ split and only grow, so a place in the tree stays valid, and other threads may r
 """
 
 import zlib
+from bisect import bisect_left
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,9 +37,14 @@ class Segment:
     start: int = 0
     depth: int = 0
     jump: "Segment | None" = None  # a skew-binary ancestor, which makes `holding` logarithmic
-    owner: str = ""  # a call whose sequence covers the whole segment
     tokens: bytearray = field(default_factory=bytearray)
     digests: list[int] = field(default_factory=list)  # of the whole prefix, at every stride of `tokens`
+    owners: list[str] = field(default_factory=list)  # the calls that added to it
+    ends: list[int] = field(default_factory=list)  # and how far each took it
+
+    def owner(self, length: int) -> str:
+        """The call that added the last of the first ``length`` tokens, which this segment must hold."""
+        return self.owners[bisect_left(self.ends, length)]
 
     def holding(self, length: int) -> "Segment":
         """The segment on this one's path that holds the last of the first ``length`` tokens."""
@@ -70,7 +76,9 @@ class Segment:
         size, digests, tokens = (length - segment.start) * TOKEN_BYTES, segment.digests, segment.tokens
         at = min(size // _DIGEST_STRIDE, len(digests) - 1) * _DIGEST_STRIDE
         while at + _DIGEST_STRIDE <= size:
-            digests.append(extend_digest(digests[-1], tokens[at : at + _DIGEST_STRIDE]))
+            stride = at // _DIGEST_STRIDE
+            # Not an append: another thread may be adding the same value.
+            digests[stride + 1 : stride + 2] = [extend_digest(digests[stride], tokens[at : at + _DIGEST_STRIDE])]
             at += _DIGEST_STRIDE
         return extend_digest(digests[at // _DIGEST_STRIDE], tokens[at:size])
 
@@ -104,7 +112,8 @@ class TokenTree:
             self._branches[segment, length, bytes(tokens[:TOKEN_BYTES])] = branch
             segment = branch
         segment.tokens += tokens
-        segment.owner = owner
+        segment.owners.append(owner)
+        segment.ends.append(length + len(tokens) // TOKEN_BYTES)
         self.size += len(tokens)
         return segment
 
