@@ -24,7 +24,7 @@ def test_the_tree_holds_each_distinct_prefix_once_and_reads_every_sequence_back(
         own = {data[:size] for size in range(4, len(data) + 1, 4)}
         segment, known = tree.follow(tree.root, 0, data)
         assert known == len(own & prefixes)
-        assert not known or sequences[int(segment.owner)][:known] == tokens[:known]
+        assert not known or sequences[int(segment.owner(known))][:known] == tokens[:known]
         ends.append(tree.insert(tree.root, 0, data, str(number)))
         sequences.append(tokens)
         prefixes |= own
