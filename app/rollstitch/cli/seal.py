@@ -93,12 +93,8 @@ def _parsed(flag: str, text: str | None) -> Any:
 
 def _write(trajectory: Trajectory, form: str, stream: IO[bytes]) -> None:
     from rollstitch.records import wire
+    from rollstitch.records.response import with_response
 
-    document = wire.LazyMap(trajectory.to_wire())
-    if form == "response":
-        response = trajectory.response
-        del document["samples"]
-        items = wire.LazyList(len(response["output"]), response["output"])
-        document["response"] = wire.LazyMap(response, output=items)
+    document = with_response(trajectory) if form == "response" else trajectory
     stream.writelines(wire.chunks(document, wire.JSON))
     stream.write(b"\n")

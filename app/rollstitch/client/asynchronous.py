@@ -55,7 +55,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._pusher.flushed()
+        await self._pusher.close()
         await self.connection.close()
 
     async def open(self, /, rollout_id: str, attempt: int | Literal["next"] = 0, **labels: Any) -> Opened:

@@ -12,7 +12,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from rollstitch.records import arrays
-from rollstitch.records.arrays import TOKEN_BYTES
+from rollstitch.records.arrays import INT32, TOKEN_BYTES, Array
 from rollstitch.records.media import Span, shared_length, sorted_spans
 from rollstitch.records.routes import GAP, narrowed
 from rollstitch.records.tree import TokenTree, digest_text
@@ -48,8 +48,8 @@ class Compressor:
             return record
         try:
             rollout_id, call_id = record["rollout_id"], record["model_call_id"]
-            prompt = np.ascontiguousarray(arrays.naturals(record["prompt_token_ids"]))
-            generation = arrays.naturals(record["generation_token_ids"])
+            prompt = _as_int32(record["prompt_token_ids"])
+            generation = _as_int32(record["generation_token_ids"])
             logprobs = arrays.floats(record["generation_log_probs"])
         except (KeyError, ValueError):
             return record
@@ -77,6 +77,12 @@ class Compressor:
             sent.routed[call_id] = routed
         self._sent[rollout_id] = sent
         return record
+
+
+def _as_int32(value: object) -> Array:
+    # The server checks the range of what is sent. Here only a narrowing cast needs it.
+    ids = arrays.integers(value)
+    return np.ascontiguousarray(ids if ids.dtype == INT32 else arrays.naturals(ids))
 
 
 def _trim_routes(record: dict[str, Any], base: _Routed | None, known: int, prompt_length: int) -> _Routed | None:

@@ -27,14 +27,11 @@ class _Retry(Exception):
 class Connection:
     def __init__(self, url: str, run: str, token: str | None, timeout: float, retry_seconds: float) -> None:
         self.url, self.run = url.rstrip("/"), checked_id("run", run)
-        self._timeout, self._retry_seconds = timeout, retry_seconds
+        self.timeout, self._retry_seconds = timeout, retry_seconds
+        self.credentials = {"authorization": f"Bearer {token}"} if token else {}
+        self.push_url = httpx.URL(f"{self.url}/v1/captures", params={"run": run})
+        self._headers = {"content-type": wire.MSGPACK, "accept": wire.MSGPACK} | self.credentials
         self._http = httpx.AsyncClient(limits=httpx.Limits(max_connections=64, keepalive_expiry=60))
-        self._headers = {"content-type": wire.MSGPACK, "accept": wire.MSGPACK}
-        if token:
-            self._headers["authorization"] = f"Bearer {token}"
-        self._push_url = httpx.URL(
-            f"{self.url}/v1/captures", params={"run": run}
-        )  # parsing one costs a tenth of a push
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -44,7 +41,7 @@ class Connection:
         return msgpack.unpackb((await self.send(method, path, content, **options)).content)
 
     async def push(self, content: bytes) -> Any:
-        return msgpack.unpackb((await self._send("POST", self._push_url, content)).content)
+        return msgpack.unpackb((await self._send("POST", self.push_url, content)).content)
 
     async def send(
         self,
@@ -63,16 +60,15 @@ class Connection:
         self, method: str, url: httpx.URL, content: bytes | None, held_seconds: float = 0, is_repeatable: bool = True
     ) -> httpx.Response:
         """``held_seconds`` is how long the server may hold the request on purpose."""
-        seconds = {"connect": 10.0, "read": self._timeout + held_seconds, "write": self._timeout, "pool": None}
+        seconds = {"connect": 10.0, "read": self.timeout + held_seconds, "write": self.timeout, "pool": None}
         request = httpx.Request(method, url, headers=self._headers, content=content, extensions={"timeout": seconds})
         deadline, pause = time.monotonic() + self._retry_seconds, _FIRST_PAUSE
         while True:
             try:
                 return await self._once(request, is_repeatable)
             except _Retry as retry:
-                wait = max(retry.after, pause) * random.uniform(
-                    1, 1.5
-                )  # jitter, so that a crowd does not return at once
+                # With jitter, so that a crowd does not come back at once.
+                wait = max(retry.after, pause) * random.uniform(1, 1.5)
                 if time.monotonic() + wait > deadline:
                     raise retry.error from retry.__cause__
             await asyncio.sleep(wait)

@@ -10,13 +10,14 @@ from pydantic import BaseModel
 
 from rollstitch.client.compression import Compressor
 from rollstitch.client.connection import Connection
+from rollstitch.client.push_socket import PushSocket
 from rollstitch.records import wire
 from rollstitch.records.errors import Rejected
 from rollstitch.records.replies import IngestReport, Rejection
 
 _REQUEST_BYTES = 8 * 2**20
 _REQUEST_RECORDS = 4096
-_QUEUES = 1
+_QUEUES = 2  # so that one request is being made while the server works on another
 _STATE_CODES = ("wrong_attempt", "rollout_sealed", "rollout_retired", "conflicting_capture", "base_unknown")
 _PLACE = re.compile(r"^record \d+")
 
@@ -28,16 +29,21 @@ class _Outgoing:
         self.index, self.record = index, record
         self.fault: str | None = None
         self.is_ours = False  # a delta of this client's making
-        given = wire.stated_fields(record) if isinstance(record, BaseModel) else record
-        if isinstance(given, Mapping):
-            given = dict(given)
+        given = record if type(record) is dict else _as_dict(record)
         try:
-            sent = compressor.compress(given) if isinstance(given, dict) else given
+            sent = None if given is None else compressor.compress(given)
             self.data = wire.pack(sent)
-            self.is_ours = sent is not given and sent.get("prompt_base") is not None
+            self.is_ours = sent is not None and sent is not given and sent.get("prompt_base") is not None
         except Exception as error:  # converting a caller's array runs the caller's code
             self.fault = f"it cannot be encoded ({error}); send plain values, lists and numpy arrays"
-            self.data = _stand_in(given if isinstance(given, dict) else {})
+            self.data = _stand_in(given or {})
+
+
+def _as_dict(record: object) -> dict[str, Any] | None:
+    """None for what is no record at all. The server refuses a nil in its place, where a list would confuse it."""
+    if isinstance(record, BaseModel):
+        return wire.stated_fields(record)
+    return dict(record) if isinstance(record, Mapping) else None
 
 
 def _stand_in(record: dict[str, Any]) -> bytes:
@@ -56,6 +62,7 @@ class Pusher:
     def __init__(self, connection: Connection, compressor: Compressor) -> None:
         self._connection, self._compressor = connection, compressor
         self._queues: list[list[tuple[Any, asyncio.Future[None]]]] = [[] for _ in range(_QUEUES)]
+        self._sockets = [PushSocket(connection) for _ in range(_QUEUES)]
         self._senders: dict[int, asyncio.Task[None]] = {}
 
     def push(self, record: Any) -> "asyncio.Future[None]":
@@ -68,14 +75,16 @@ class Pusher:
             self._senders[number] = asyncio.create_task(self._drain(number))
         return future
 
-    async def flushed(self) -> None:
+    async def close(self) -> None:
         while self._senders:
             await asyncio.wait(list(self._senders.values()))
+        for socket in self._sockets:
+            await socket.close()
 
-    async def push_many(self, records: Iterable[Any]) -> IngestReport:
+    async def push_many(self, records: Iterable[Any], via: PushSocket | None = None) -> IngestReport:
         report = IngestReport()
         for request in self._requests(enumerate(records)):
-            await self._send(request, report)
+            await self._send(request, report, via or self._connection)
         report.rejected.sort(key=lambda rejection: rejection.index)
         return report
 
@@ -86,7 +95,7 @@ class Pusher:
                 self._queues[number] = []
                 errors: dict[int, Exception]
                 try:
-                    report = await self.push_many([record for record, _ in waiting])
+                    report = await self.push_many([record for record, _ in waiting], self._sockets[number])
                     errors = {rejection.index: _error_of(rejection) for rejection in report.rejected}
                 except Exception as error:
                     errors = dict.fromkeys(range(len(waiting)), error)
@@ -113,11 +122,11 @@ class Pusher:
         if request:
             yield request
 
-    async def _send(self, request: list[_Outgoing], report: IngestReport) -> None:
+    async def _send(self, request: list[_Outgoing], report: IngestReport, via: PushSocket | Connection) -> None:
         requests = [request]
         while requests:
             request = requests.pop(0)
-            reply = await self._connection.push(b"".join([outgoing.data for outgoing in request]))
+            reply = await via.push(b"".join([outgoing.data for outgoing in request]))
             report.accepted += reply["accepted"]
             report.duplicates += reply["duplicates"]
             again = []

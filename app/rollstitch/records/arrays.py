@@ -44,6 +44,8 @@ def decode(value: dict[str, Any]) -> Array:
         raise ValueError(f"has dtype {shown(name)}; use one of {', '.join(_DTYPES)}")
     if type(data) is not bytes:
         raise ValueError("has data that is not binary; send msgpack bin, or a plain list")
+    if shape == [len(data) / dtype.itemsize] and type(shape[0]) is int:  # nearly always
+        return np.frombuffer(data, dtype)
     if type(shape) is not list or len(shape) > 3 or not all(type(n) is int and 0 <= n <= LARGEST_ID for n in shape):
         raise ValueError("has a shape that is not a list of at most three sizes; send, for example, [n]")
     if (needed := math.prod(shape) * dtype.itemsize) != len(data):
@@ -96,7 +98,9 @@ def without_infinity(array: Array) -> Array:
 
 
 def _shaped(value: object, dimensions: int, code: str) -> Array:
-    if isinstance(value, dict):
+    if type(value) is np.ndarray:
+        array = value
+    elif isinstance(value, dict):
         array = decode(value)
     elif isinstance(value, list | tuple):
         return _from_nested_lists(value, dimensions, code)

@@ -6,6 +6,15 @@ from rollstitch.records.arrays import Array
 from rollstitch.records.carrier import CARRIER_FIELDS, Carrier
 from rollstitch.records.items import response_items
 from rollstitch.records.trajectory import Sample, Trajectory, Turn
+from rollstitch.records.wire import LazyList, LazyMap, field_by_field
+
+
+def with_response(trajectory: Trajectory) -> LazyMap:
+    """The trajectory in ``format=response``, to be written an item at a time."""
+    response, envelope = trajectory.response, field_by_field(trajectory)
+    del envelope["samples"]
+    envelope["response"] = LazyMap(response, output=LazyList(len(response["output"]), response["output"]))
+    return envelope
 
 
 def response_of(trajectory: Trajectory) -> dict[str, Any]:

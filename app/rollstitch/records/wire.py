@@ -1,7 +1,8 @@
 """Writes any of our values as msgpack or JSON, whole or as a stream of chunks."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from functools import cache
 from typing import Any
 
 import msgpack
@@ -14,6 +15,11 @@ from rollstitch.records import arrays
 MSGPACK = "application/msgpack"
 JSON = "application/json"
 NDJSON = "application/x-ndjson"
+LARGEST_SOCKET_MESSAGE = 2**20
+_SLICE_BYTES = 2**20
+_BIN32 = b"\xc6"
+
+Chunk = bytes | memoryview
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +38,16 @@ def stated_fields(model: BaseModel) -> dict[str, Any]:
     return {name: value for name, value in vars(model).items() if name in model.model_fields_set}
 
 
+@cache
+def _is_its_fields(kind: type) -> bool:
+    return is_dataclass(kind) and not hasattr(kind, "to_wire")
+
+
 def _plain(value: Any) -> Any:
+    if _is_its_fields(type(value)):
+        return vars(value)
     if hasattr(value, "to_wire"):
         return value.to_wire()
-    if hasattr(value, "__dataclass_fields__"):
-        return vars(value)
     if isinstance(value, BaseModel):
         return stated_fields(value)
     if hasattr(value, "__array__"):
@@ -46,6 +57,8 @@ def _plain(value: Any) -> Any:
 
 
 def _for_msgpack(value: Any) -> Any:
+    if _is_its_fields(type(value)):
+        return value.__dict__
     if type(value) is not np.ndarray:
         value = _plain(value)
     return arrays.encode(value) if type(value) is np.ndarray else value
@@ -70,7 +83,7 @@ def dumps(value: Any, media_type: str = JSON) -> bytes:
     return orjson.dumps(value, default=_for_json, option=orjson.OPT_PASSTHROUGH_DATACLASS | lines)
 
 
-def chunks(value: Any, media_type: str) -> Iterator[bytes]:
+def chunks(value: Any, media_type: str) -> Iterator[Chunk]:
     """``value`` in pieces, so that a lazy list is never whole in memory."""
     binary = media_type == MSGPACK
     if isinstance(value, LazyMap):
@@ -86,5 +99,19 @@ def chunks(value: Any, media_type: str) -> Iterator[bytes]:
                 yield b","
             yield from chunks(item, media_type)
         yield b"" if binary else b"]"
+    elif binary and type(value) is np.ndarray and value.nbytes > _SLICE_BYTES:
+        yield from _sliced(value)
     else:
         yield dumps(value, media_type)
+
+
+def _sliced(array: arrays.Array) -> Iterator[Chunk]:
+    """An encoded array whose bytes are not copied on the way out. They come last, so only their header is written."""
+    encoded = arrays.encode(array)
+    data = encoded["data"].cast("B")
+    yield pack(encoded | {"data": None})[:-1] + _BIN32 + len(data).to_bytes(4, "big")
+    yield from (data[at : at + _SLICE_BYTES] for at in range(0, len(data), _SLICE_BYTES))
+
+
+def field_by_field(value: Any) -> LazyMap:
+    return LazyMap(_plain(value))

@@ -10,9 +10,11 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from rollstitch.records.errors import error_for
 from rollstitch.server import health_routes, openapi
+from rollstitch.server.push_socket import push_socket
 from rollstitch.server.routing import problem
 from rollstitch.server.settings import MIB, Settings
 from rollstitch.server.table import ROUTES
@@ -40,14 +42,14 @@ def create_app(settings: Settings, store: Store, sealer: Sealer) -> FastAPI:
     for route in ROUTES:
         # Plain routes, because bodies are negotiated and streamed, which FastAPI's own parameters cannot do.
         app.add_route(route.path, route.endpoint, [route.method], route.handler.__name__)
+    app.router.add_websocket_route("/v1/captures", push_socket)
     return app
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
-    allowed = sorted(
-        {method for route in request.app.routes if route.path_regex.match(path) for method in route.methods}
-    )
+    matching = (route for route in request.app.routes if isinstance(route, Route) and route.path_regex.match(path))
+    allowed = sorted({method for route in matching for method in route.methods or ()})
     if not allowed:
         return problem(error_for(404, "route_not_found", "there is no such route; /openapi.json lists them"))
     response = problem(error_for(405, "method_not_allowed", f"this route takes {', '.join(allowed)}"))

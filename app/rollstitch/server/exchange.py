@@ -12,13 +12,14 @@ from rollstitch.records import wire
 from rollstitch.records.errors import Invalid, Model, validated
 from rollstitch.records.fields import DEFAULT_RUN, checked_id
 from rollstitch.records.framing import parse_document
+from rollstitch.records.wire import Chunk
 from rollstitch.server import body, negotiation
 from rollstitch.server.settings import MIB, Settings
 from rollstitch.service.service import Service
 from rollstitch.store.protocol import Key
 
 Result = TypeVar("Result")
-INLINE_BYTES = 32 * 2**10  # less than this is decoded sooner than a thread could be woken for it
+_INLINE_BYTES = 32 * 2**10  # less than this is decoded sooner than a thread could be woken for it
 _CHUNK_BYTES = 2 * 2**20
 
 
@@ -53,10 +54,11 @@ class Exchange:
         if not data:
             return validate({})
         media_type = negotiation.body_type(self.content_type, negotiation.DOCUMENTS)
-        return await self.decode(data, lambda: validate(parse_document(data, media_type)))
 
-    async def decode(self, data: bytes, job: Callable[[], Result]) -> Result:
-        return job() if len(data) < INLINE_BYTES else await self.service.workers.run(job)
+        def decode() -> Result:
+            return validate(parse_document(data, media_type))
+
+        return decode() if len(data) < _INLINE_BYTES else await self.service.workers.run(decode)
 
     def reply(self, value: Any, status: int = 200) -> Response:
         """For a value that is small."""
@@ -65,13 +67,13 @@ class Exchange:
     async def stream(self, make: Callable[[], Any]) -> Response:
         """For a value that takes work to make, or to write."""
 
-        def chunks() -> Iterator[bytes]:
+        def chunks() -> Iterator[Chunk]:
             yield from wire.chunks(make(), self.reply_type)
 
         return await self.stream_chunks(chunks())
 
     async def stream_chunks(
-        self, chunks: Iterator[bytes], headers: Mapping[str, str] | None = None, media_type: str | None = None
+        self, chunks: Iterator[Chunk], headers: Mapping[str, str] | None = None, media_type: str | None = None
     ) -> Response:
         workers, media_type = self.service.workers, media_type or self.reply_type
         # The first stretch is made before the status is sent, so most failures still get a problem document.
@@ -89,7 +91,7 @@ class Exchange:
         return StreamingResponse(stretches(first), headers=headers, media_type=media_type)
 
 
-def _gather(chunks: Iterator[bytes]) -> tuple[bytes, bool]:
+def _gather(chunks: Iterator[Chunk]) -> tuple[bytes, bool]:
     parts, size = [], 0
     for chunk in chunks:
         parts.append(chunk)

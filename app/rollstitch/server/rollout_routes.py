@@ -6,7 +6,7 @@ from typing import Any
 from starlette.responses import Response
 
 from rollstitch.records import wire
-from rollstitch.records.capture import Capture, Event, Record
+from rollstitch.records.capture import Capture, Event
 from rollstitch.records.errors import Invalid, validated
 from rollstitch.records.fields import checked_id
 from rollstitch.records.framing import framer_for
@@ -51,17 +51,8 @@ async def _ingest(exchange: Exchange, rollout_id: str | None) -> Response:
     service, settings = exchange.service, exchange.settings
     framer = framer_for(body_type(exchange.content_type, STREAMS), settings.max_record_mb * MIB)
     intake = service.intake(exchange.run, rollout_id)
-
-    def decode(piece: bytes, last: bool) -> list[Record]:
-        return intake.read(framer.feed(piece, last))
-
-    is_first = True
     async for piece, last in body.pieces(exchange.request, settings.max_body_mb * MIB, service.workers):
-        job = partial(decode, piece, last)
-        # A small piece may complete a large record.
-        if records := await (exchange.decode(piece, job) if is_first else service.workers.run(job)):
-            await intake.store(records)
-        is_first = False
+        await intake.take(framer, piece, last)
     return report_of(exchange, intake)
 
 

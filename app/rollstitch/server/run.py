@@ -1,15 +1,15 @@
 """Opens the store and serves it until the process is told to stop."""
 
-import gc
 import socket
-import sys
 from pathlib import Path
 
 import uvicorn
 
 from rollstitch.records.errors import Invalid
+from rollstitch.records.wire import LARGEST_SOCKET_MESSAGE
 from rollstitch.server.app import create_app
 from rollstitch.server.settings import Settings
+from rollstitch.server.tuning import tune_process
 from rollstitch.service.seal import Sealer
 from rollstitch.store.protocol import UnusableStore
 from rollstitch.store.sqlite import SqliteStore
@@ -24,13 +24,16 @@ def serve(settings: Settings) -> None:
         raise Invalid("unusable_store", str(error)) from None
     app = create_app(settings, store, Sealer(None, None))
     config = uvicorn.Config(
-        app, log_level="warning", access_log=False, proxy_headers=False, server_header=False, timeout_keep_alive=75
+        app,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=75,
+        ws_max_size=LARGEST_SOCKET_MESSAGE,
+        ws_per_message_deflate=False,
     )
-    # SQLite lets go of the interpreter at every row, and waits this long for it whenever another thread is busy.
-    sys.setswitchinterval(0.0005)
-    # Rollouts hold no cycles, so collecting seldom frees anything, but it walks the whole cache.
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
+    tune_process()
     host, port = listener.getsockname()[:2]
     print(f"rollstitch is listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
     uvicorn.Server(config).run([listener])

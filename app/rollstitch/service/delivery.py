@@ -10,15 +10,18 @@ from functools import partial
 from typing import Any
 
 from rollstitch.assembly.deliver import Masked, samples_of, trajectory_of
+from rollstitch.records.carrier import CARRIER_FIELDS
 from rollstitch.records.errors import Gone
 from rollstitch.records.requests import Estimator
+from rollstitch.records.response import with_response
 from rollstitch.records.trajectory import MaskReason, Sample, Trajectory
-from rollstitch.records.wire import LazyList, LazyMap
+from rollstitch.records.wire import LazyList, LazyMap, field_by_field
 from rollstitch.service.seal import Snapshot
 from rollstitch.store.protocol import Key, Seen, Store
 from rollstitch.training.advantages import advantages
 
 KEPT_BYTES = 64 * 2**20
+_WRITTEN_WHOLE_BYTES = 2 * 2**20
 
 
 @dataclass(slots=True)
@@ -85,20 +88,23 @@ class Delivery:
     def _for_the_wire(self, checked: _Checked) -> Any:
         trajectory, verdict = checked.trajectory, checked.snapshot.verdict
         if verdict.view.format == "samples":
-            if checked.is_whole and checked.size < 2**22:
+            if checked.is_whole and checked.size < _WRITTEN_WHOLE_BYTES:
                 return trajectory
             samples = trajectory.samples if checked.is_whole else self._samples(checked.snapshot)
-            return LazyMap(trajectory.to_wire(), samples=LazyList(len(verdict.plans), samples))
+            return LazyMap(trajectory.to_wire(), samples=LazyList(len(verdict.plans), map(_in_pieces, samples)))
         if not checked.is_whole:
             trajectory.samples = list(self._samples(checked.snapshot))
-        response, envelope = trajectory.response, LazyMap(trajectory.to_wire())
-        envelope["response"] = LazyMap(response, output=LazyList(len(response["output"]), response["output"]))
-        del envelope["samples"]
-        return envelope
+        return with_response(trajectory)
 
 
 def _masked(snapshot: Snapshot, why: MaskReason) -> _Checked:
     return _Checked(snapshot, trajectory_of(snapshot.verdict.masked([why]), snapshot.identity, []), 0, is_whole=True)
+
+
+def _in_pieces(sample: Sample) -> LazyMap:
+    fields = field_by_field(sample)
+    fields.update((name, field_by_field(fields[name])) for name in CARRIER_FIELDS if fields[name])
+    return fields
 
 
 def _size_of(sample: Sample) -> int:

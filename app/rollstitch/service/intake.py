@@ -1,29 +1,56 @@
 """One request's records on their way into the store, in batches, with one report for them all."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from rollstitch.records.capture import BadRecord, Capture, Event, Record, bad_record, read_record
 from rollstitch.records.errors import Invalid, RollstitchError
+from rollstitch.records.framing import Framer
 from rollstitch.records.replies import IngestReport, Rejection
 from rollstitch.service import steps
-from rollstitch.service.lane import Lane
+from rollstitch.service.lane import Lane, Steps
 from rollstitch.service.meters import Meters
+from rollstitch.service.workers import Workers
 from rollstitch.store.protocol import Key
+
+_DECODED_IN_THE_LANE = 2**20  # bytes; more would hold up other requests' commits
 
 
 class Intake:
-    def __init__(self, lane: Lane, meters: Meters, run: str, rollout_id: str | None) -> None:
-        self._lane, self._meters = lane, meters
+    def __init__(self, lane: Lane, workers: Workers, meters: Meters, run: str, rollout_id: str | None) -> None:
+        self._lane, self._workers, self._meters = lane, workers, meters
         self._run, self._rollout_id = run, rollout_id
-        self._count = 0
+        self._count = self._bytes = 0
+        self._records: list[Record] = []  # of the batch under way
+        self._places: dict[str, list[int]] = {}  # of each rollout's records in it
         self.report = IngestReport()
         self.status = 200
 
-    def read(self, values: Iterable[object]) -> list[Record]:
-        """Validates. It is the slow half, and any thread may run it."""
-        return [self._read_one(value) for value in values]
+    async def take(self, framer: Framer, data: bytes, last: bool) -> None:
+        """Returns once the records that ``data`` completes are durable, or refused."""
+        self._bytes += len(data)
+        await self.store(partial(framer.feed, data, last), is_large=self._bytes > _DECODED_IN_THE_LANE)
+
+    async def store(self, decode: Callable[[], Iterable[object]], is_large: bool) -> None:
+        prepare = partial(self._prepare, decode)
+        results = await self._lane.run_all(await self._workers.run(prepare) if is_large else prepare)
+        outcomes: dict[int, bool | RollstitchError] = {}
+        for places, own in zip(self._places.values(), results, strict=True):
+            outcomes.update(zip(places, own if isinstance(own, list) else [own] * len(places), strict=True))
+        self._tally(self._records, outcomes)
+        self._count += len(self._records)
+
+    def _prepare(self, decode: Callable[[], Iterable[object]]) -> Steps[list[bool | RollstitchError]]:
+        records = self._records = [self._read_one(value) for value in decode()]
+        self._places = {}
+        for place, record in enumerate(records):
+            if record.rollout_id is not None and (record.model_call_id is not None or isinstance(record, Event)):
+                self._places.setdefault(record.rollout_id, []).append(place)
+        return [
+            (Key(self._run, rollout_id), partial(steps.ingest, [records[place] for place in places]))
+            for rollout_id, places in self._places.items()
+        ]
 
     def _read_one(self, value: object) -> Record:
         record = read_record(value)
@@ -35,28 +62,10 @@ class Intake:
         detail = f"rollout_id differs from the URL's {self._rollout_id}; send it to its own rollout, or to /v1/captures"
         return bad_record(record, "invalid_record", detail)
 
-    async def store(self, records: list[Record]) -> None:
-        """Returns once they are durable."""
-        outcomes: dict[int, bool | RollstitchError] = {}
-        places: dict[str, list[int]] = {}
-        for place, record in enumerate(records):
-            if isinstance(record, BadRecord) and (record.rollout_id is None or record.model_call_id is None):
-                outcomes[place] = Invalid(record.code, record.detail)
-            else:
-                places.setdefault(record.rollout_id or "", []).append(place)
-        work = [
-            (Key(self._run, rollout_id), partial(steps.ingest, [records[place] for place in own]))
-            for rollout_id, own in places.items()
-        ]
-        for own, results in zip(places.values(), await self._lane.run_all(work), strict=True):
-            outcomes.update(zip(own, results if isinstance(results, list) else [results] * len(own), strict=True))
-        self._tally(records, outcomes)
-        self._count += len(records)
-
     def _tally(self, records: list[Record], outcomes: dict[int, bool | RollstitchError]) -> None:
         tally, tokens = Counter[tuple[bool, str]](), 0
         for place, record in enumerate(records):
-            outcome = outcomes[place]
+            outcome = Invalid(record.code, record.detail) if isinstance(record, BadRecord) else outcomes[place]
             if outcome is True:
                 self.report.accepted += 1
                 tokens += len(record.generation_token_ids) if isinstance(record, Capture) else 0

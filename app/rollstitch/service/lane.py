@@ -8,6 +8,7 @@ rollout run again, so a step must change nothing but its rollout.
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
@@ -18,6 +19,8 @@ from rollstitch.store.protocol import Key, Store
 
 Result = TypeVar("Result")
 Step = Callable[[Rollout], Result]
+Steps = Sequence[tuple[Key, Step[Result]]]
+_Job = Steps[Any] | Callable[[], Steps[Any]]
 _Slots = dict[Key, list[tuple[int, Step[Any]]]]
 
 _MOST_TRIES = 100
@@ -30,9 +33,9 @@ class Lane:
         self._store = store
         # A rollout larger than the whole cache still stays while it is in use, or each push would replay its log.
         self._cache: LRUCache[Key, Rollout] = LRUCache(cache_bytes, lambda rollout: min(rollout.size, cache_bytes))
-        self._waiting: list[tuple[Sequence[tuple[Key, Step[Any]]], asyncio.Future[list[Any]]]] = []
+        self._waiting: list[tuple[_Job, asyncio.Future[list[Any]]]] = []
         self._draining: asyncio.Task[None] | None = None
-        self.depth = 0  # steps waiting or running
+        self.depth = 0  # jobs waiting or running
 
     async def run(self, key: Key, step: Step[Result]) -> Result:
         (result,) = await self.run_all([(key, step)])
@@ -40,11 +43,15 @@ class Lane:
             raise result
         return result
 
-    async def run_all(self, steps: Sequence[tuple[Key, Step[Result]]]) -> list[Result | RollstitchError]:
-        """Each step's result, or the refusal that it raised. A failure of the store is raised instead."""
+    async def run_all(self, steps: Steps[Result] | Callable[[], Steps[Result]]) -> list[Result | RollstitchError]:
+        """Each step's result, or the refusal that it raised. A failure of the store is raised instead.
+
+        Steps may be given as a function that makes them. Brief work is cheaper done here than in a second thread,
+        which would fight this one for the interpreter at every call into the store.
+        """
         future = asyncio.get_running_loop().create_future()
         self._waiting.append((steps, future))
-        self.depth += len(steps)
+        self.depth += 1
         if self._draining is None:
             self._draining = asyncio.create_task(self._drain())
         results: list[Result | RollstitchError] = await future
@@ -61,17 +68,22 @@ class Lane:
         try:
             while self._waiting:
                 jobs, self._waiting = self._waiting, []
-                results = await asyncio.to_thread(self._round, [step for steps, _ in jobs for step in steps])
-                self.depth -= len(results)
-                start = 0
-                for steps, future in jobs:
+                results = await asyncio.to_thread(self._run_jobs, [job for job, _ in jobs])
+                self.depth -= len(jobs)
+                for (_, future), own in zip(jobs, results, strict=True):
                     if not future.done():
-                        future.set_result(results[start : start + len(steps)])
-                    start += len(steps)
+                        future.set_result(own)
         finally:
             self._draining = None
 
-    def _round(self, steps: list[tuple[Key, Step[Any]]]) -> list[Any]:
+    def _run_jobs(self, jobs: list[_Job]) -> list[list[Any]]:
+        made = [_steps_of(job) for job in jobs]
+        results = iter(
+            self._round([step for steps in made if not isinstance(steps, RollstitchError) for step in steps])
+        )
+        return [[steps] if isinstance(steps, RollstitchError) else list(islice(results, len(steps))) for steps in made]
+
+    def _round(self, steps: Steps[Any]) -> list[Any]:
         results: list[Any] = [None] * len(steps)
         by_rollout: _Slots = {}
         for slot, (key, step) in enumerate(steps):
@@ -115,6 +127,13 @@ class Lane:
             if rollout.head and rollout.head.state != "retired" and rollout.key not in stale:
                 self._cache[rollout.key] = rollout
         return stale
+
+
+def _steps_of(job: _Job) -> Steps[Any] | RollstitchError:
+    try:
+        return job() if callable(job) else job
+    except Exception as error:
+        return _as_failure(error)
 
 
 def _attempt(step: Step[Result], rollout: Rollout) -> Result | RollstitchError:

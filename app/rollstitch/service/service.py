@@ -63,7 +63,7 @@ class Service:
         return opened
 
     def intake(self, run: str, rollout_id: str | None) -> Intake:
-        return Intake(self.lane, self.meters, run, rollout_id)
+        return Intake(self.lane, self.workers, self.meters, run, rollout_id)
 
     async def seal(self, key: Key, request: SealRequest) -> Snapshot:
         (result,) = await self._seal_all([(key, request)], request)
