@@ -1,0 +1,140 @@
+"""Chooses the samples that go into a layout. Nothing is cut, and whatever is left out is listed."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+
+from rollstitch.records.arrays import FLOAT32, INT32
+from rollstitch.records.errors import Invalid, shown
+from rollstitch.records.trajectory import Sample, Trajectory
+
+TooLong = Literal["error", "leave_out"]
+
+
+class Limits(TypedDict, total=False):
+    """The keywords that every layout takes."""
+
+    max_length: int | None
+    too_long: TooLong
+    allow_media: bool
+
+
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    rollout_id: str
+    reason: Literal["masked", "too_long"]
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    trajectory: Trajectory
+    index: int  # of the trajectory, among those given
+    sample: Sample
+    left_out: LeftOut | None = None  # set on a placeholder, which has nothing to train on
+
+    @property
+    def rollout_id(self) -> str:
+        return self.trajectory.rollout_id
+
+    @property
+    def length(self) -> int:
+        return len(self.sample.token_ids)
+
+    @property
+    def prompt_length(self) -> int:
+        """Where the first trained token starts: in a forest, calls that train elsewhere are part of the prompt."""
+        return self.sample.turns[0].start if self.sample.turns else 1
+
+    def score(self, name: Literal["reward", "advantage"]) -> float | None:
+        """None on a placeholder, whose reward would otherwise move its group's baseline."""
+        value: float | None = None if self.left_out else getattr(self.trajectory, name)
+        return value
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    rows: list[Row]
+    left_out: list[LeftOut]
+
+
+class Layout(list[dict[str, Any]]):
+    """A trainer's rows, with the rollout that each came from and a list of what was left out."""
+
+    def __init__(self, rows: Iterable[dict[str, Any]], selection: Selection) -> None:
+        super().__init__(rows)
+        self.rollout_ids = [row.rollout_id for row in selection.rows]
+        self.left_out = selection.left_out
+
+
+def select(
+    trajectories: Sequence[Trajectory],
+    *,
+    placeholders: bool = False,
+    one_row_per_rollout: bool = False,
+    max_length: int | None = None,
+    too_long: TooLong = "error",
+    allow_media: bool = False,
+) -> Selection:
+    """With ``placeholders`` or ``one_row_per_rollout``, whatever is left out still has a row."""
+    if too_long not in ("error", "leave_out"):
+        raise Invalid("invalid_request", f'too_long is {shown(too_long)}; use "error" or "leave_out"')
+    _refuse_repeats(trajectories)
+    rows: list[Row] = []
+    left_out: list[LeftOut] = []
+    for index, trajectory in enumerate(trajectories):
+        if one_row_per_rollout and len(trajectory.samples) > 1 and not trajectory.mask_sample:
+            raise Invalid(
+                "several_samples",
+                f"rollout {trajectory.rollout_id} has {len(trajectory.samples)} samples but can have one row; "
+                'seal with mode="single" or "terminal", or pass one_row_per_rollout=False',
+            )
+        samples, omissions = _fitting(trajectory, max_length, too_long)
+        if not allow_media and any(sample.media for sample in samples):
+            raise Invalid(
+                "has_media",
+                f"rollout {trajectory.rollout_id} was sampled with media, which a layout does not hold; "
+                "pass allow_media=True and give the trainer the media yourself",
+            )
+        rows += [Row(trajectory, index, sample) for sample in samples]
+        left_out += omissions
+        if placeholders or one_row_per_rollout:
+            rows += [Row(trajectory, index, _placeholder(trajectory), why) for why in omissions]
+    return Selection(rows, left_out)
+
+
+def _refuse_repeats(trajectories: Sequence[Trajectory]) -> None:
+    seen = set()
+    for trajectory in trajectories:
+        # An id may be used again, but a snapshot never is.
+        if (key := (trajectory.rollout_id, trajectory.snapshot_id or id(trajectory))) in seen:
+            detail = f"rollout {trajectory.rollout_id} is given twice, so it would train twice; give it once"
+            raise Invalid("invalid_request", detail)
+        seen.add(key)
+
+
+def _fitting(trajectory: Trajectory, max_length: int | None, too_long: TooLong) -> tuple[list[Sample], list[LeftOut]]:
+    if trajectory.mask_sample:
+        codes = ", ".join(reason.code for reason in trajectory.mask_reasons)
+        return [], [LeftOut(trajectory.rollout_id, "masked", codes)]
+    kept, omissions, lost_tokens = [], [], 0
+    for number, sample in enumerate(trajectory.samples):
+        if max_length is None or len(sample.token_ids) <= max_length:
+            kept.append(sample)
+            continue
+        detail = f"sample {number} has {len(sample.token_ids)} tokens, over the limit of {max_length}"
+        if too_long == "error":
+            cure = 'raise the limit, or pass too_long="leave_out"'
+            raise Invalid("too_long", f"rollout {trajectory.rollout_id}: {detail}; {cure}")
+        omissions.append(LeftOut(trajectory.rollout_id, "too_long", detail))
+        lost_tokens += int(np.count_nonzero(sample.loss_mask))
+    if lost_tokens:  # so that the weights of the rollout's other samples still sum to 1
+        kept = [replace(each, rollout_trained_tokens=each.rollout_trained_tokens - lost_tokens) for each in kept]
+    return kept, omissions
+
+
+def _placeholder(trajectory: Trajectory) -> Sample:
+    """One prompt token and one completion token, because trainers index into both."""
+    return Sample(trajectory.rollout_id, None, 0, np.zeros(2, INT32), np.zeros(2, np.bool_), np.zeros(2, FLOAT32), [])

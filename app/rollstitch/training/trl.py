@@ -1,0 +1,30 @@
+"""What TRL's ``rollout_func`` returns. TRL pairs rows with its prompts by position, so no rollout loses its place."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from rollstitch.records.trajectory import Trajectory
+from rollstitch.training.selection import Limits, select
+
+
+def to_trl(
+    trajectories: Sequence[Trajectory], *, one_row_per_rollout: bool = True, **limits: Unpack[Limits]
+) -> dict[str, list[Any]]:
+    """A dict of lists. TRL hands the columns that it does not know, such as ``reward``, to the reward functions.
+
+    What is left out has a row with nothing to train on, a ``reward`` of None, and the reason in ``left_out``.
+    """
+    rows = select(trajectories, placeholders=True, one_row_per_rollout=one_row_per_rollout, **limits).rows
+    return {
+        "prompt_ids": [row.sample.token_ids[: row.prompt_length].tolist() for row in rows],
+        "completion_ids": [row.sample.token_ids[row.prompt_length :].tolist() for row in rows],
+        "logprobs": [row.sample.logprobs[row.prompt_length :].tolist() for row in rows],
+        "env_mask": [row.sample.loss_mask[row.prompt_length :].view(np.uint8).tolist() for row in rows],
+        "rollout_id": [row.rollout_id for row in rows],
+        "reward": [row.score("reward") for row in rows],
+        "advantage": [row.score("advantage") for row in rows],
+        "rollout_trained_tokens": [row.sample.rollout_trained_tokens for row in rows],
+        "left_out": [row.left_out and f"{row.left_out.reason}: {row.left_out.detail}" for row in rows],
+    }
