@@ -28,7 +28,9 @@ def find_breaks(forest: Forest) -> list[Break]:
         if call is calls[0] or (parents and shared <= parents[0].length):
             continue
         nearest = marks.first_through(call.segment, shared) if shared else calls[0]
-        if found := _break_between(call, nearest, shared):
+        found = _break_between(call, nearest, shared)
+        # Under other media, a call with more ids in common may still resemble this one less than its parent does.
+        if found and not (parents and found.position <= parents[0].length):
             breaks.append(found)
     return breaks
 
@@ -88,7 +90,8 @@ def _break_between(call: Call, nearest: Call, shared: int) -> Break | None:
 
 def _cause(call: Call, nearest: Call, position: int) -> Cause:
     rest = call.segment.read(position, call.prompt_length)
-    ending = nearest.segment.read(max(position, nearest.length - SHOWN_TOKENS), nearest.length)
+    last = nearest.length - SHOWN_TOKENS
+    ending = nearest.segment.read(last if position < last else max(position, nearest.prompt_length), nearest.length)
     if position < nearest.prompt_length:
         return "prompt_edited" if find_tokens(rest, ending) >= 0 else "unrelated_prompt"
     # Removed text leaves a shorter reply that still ends as the real one did.
