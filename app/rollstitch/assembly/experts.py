@@ -4,9 +4,11 @@ The rows that produced a call's tokens come from that call. Any other row comes 
 computed the same prefix: one of the chain if there is one, else the first by id.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
+from operator import itemgetter
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from rollstitch.records.routes import GAP, narrowed
 from rollstitch.records.tree import Segment
 
 Rows = tuple[Call, int, int]  # a call, and a half-open range of positions that it has rows for
+_START = itemgetter(1)
 
 
 def first_row(call: Call) -> int:
@@ -31,6 +34,10 @@ def rows_of(call: Call, payload: Payload) -> Array | None:
     return experts[:needed] if needed > 0 and len(experts) in (needed, needed + 1) else None
 
 
+def _same_model(one: Call, other: Call) -> bool:
+    return one.fields.get("model") == other.fields.get("model")
+
+
 class RouteStitcher:
     def __init__(self, captured: Iterable[Call], payloads: Mapping[Call, Payload]) -> None:
         self._payloads = payloads
@@ -39,11 +46,14 @@ class RouteStitcher:
             if "routed_experts" in call.carried:
                 for segment, start, stop in call.segment.pieces(first_row(call), call.length - 1):
                     self._in_segment[segment].append((call, start, stop))
+        for rows in self._in_segment.values():
+            rows.sort(key=_START)
 
     def stitch(self, path: list[Call], training: list[Call]) -> Array | None:
         """[T-1, layers, k] for the chain ``path``, which ends with the calls that train; None if there is a gap."""
-        leaf = path[-1]
-        held = {call: rows for call in path if (rows := self._rows(call)) is not None}
+        leaf, trains = path[-1], set(training)
+        lenders = (call for call in path if call in trains or _same_model(call, leaf))
+        held = {call: rows for call in lenders if (rows := self._rows(call)) is not None}
         if leaf not in held:
             return None
         dtype = np.result_type(*{rows.dtype for rows in held.values()})
@@ -68,8 +78,9 @@ class RouteStitcher:
         shared = [
             (call, start, min(stop, end))
             for segment, _, end in leaf.segment.pieces(0, leaf.length - 1)
-            for call, start, stop in self._in_segment.get(segment, ())
-            if start < end and call.fields.get("model") == leaf.fields.get("model")
+            if (offers := self._in_segment.get(segment))
+            for call, start, stop in offers[: bisect_left(offers, end, key=_START)]
+            if _same_model(call, leaf)
         ]
         for call, start, stop in sorted(shared, key=lambda rows: rows[0].id):
             yield call, start, shared_length(leaf.media, call.media, stop)
