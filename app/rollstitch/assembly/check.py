@@ -1,5 +1,6 @@
 """Checks a sample against the stored entries and payloads. It uses neither the tree nor the code that built it."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,6 +9,7 @@ from rollstitch.records.arrays import FLOAT32, TOKEN_BYTES, as_float32
 from rollstitch.records.carrier import CARRIER_FIELDS, Carrier
 from rollstitch.records.export import logprobs_of
 from rollstitch.records.log import Call, Payload
+from rollstitch.records.media import sorted_spans
 from rollstitch.records.trajectory import Sample, Turn
 
 Stored = list[tuple[Turn, Call, Payload]]
@@ -30,6 +32,7 @@ def check_sample(
     )
     _check_tokens(sample, stored, captured)
     _check_mask_and_logprobs(sample, stored)
+    _check_spans(sample, stored)
     if sample.top_logprobs or sample.sampling_mask or any(call.carried for _, call, _ in stored):
         for name in CARRIER_FIELDS:
             _check_carrier(name, getattr(sample, name), stored)
@@ -75,6 +78,21 @@ def _check_mask_and_logprobs(sample: Sample, stored: Stored) -> None:
         previous_end = end
 
 
+def _check_spans(sample: Sample, stored: Stored) -> None:
+    versions = [
+        (turn.start + span["start"], turn.start + span["end"], repr(span["version"]))
+        for turn, call, _ in stored
+        for span in call.fields.get("weight_versions") or ()
+    ]
+    delivered = [(span["start"], span["end"], repr(span["version"])) for span in sample.weight_versions]
+    _require(sorted(delivered) == sorted(versions), "weight_versions differ from those stored")
+    if sample.media or any(call.fields.get("media") for _, call, _ in stored):
+        media = sorted_spans(sample.media)
+        _require(media == stored[-1][1].media, "media differ from those stored")
+        for turn, call, _ in stored:
+            _require(media[: bisect_left(media, (turn.end,))] == call.media, f"{call.id} saw other media")
+
+
 def _check_carrier(name: str, joined: Carrier | None, stored: Stored) -> None:
     carriers = [(turn, carrier) for turn, _, payload in stored if (carrier := getattr(payload, name)) is not None]
     if joined is None:
@@ -91,6 +109,7 @@ def _check_carrier(name: str, joined: Carrier | None, stored: Stored) -> None:
         _require(same, f"the {name} of {turn.model_call_id} differ from those stored")
     _require(len(joined.counts) == stored[-1][0].end, f"{name}.counts has the wrong length")
     _require(at == len(joined.ids) == joined.counts.sum() and joined.counts.min() >= 0, f"{name} has stray rows")
+    _require(joined.logprobs is None or len(joined.logprobs) == at, f"{name} has stray logprobs")
 
 
 def _check_routes(sample: Sample, stored: Stored) -> None:
