@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from rollstitch.records import arrays
 from rollstitch.records.arrays import INT32, TOKEN_BYTES, Array
 from rollstitch.records.media import Span, shared_length, sorted_spans
-from rollstitch.records.routes import GAP, narrowed
+from rollstitch.records.routes import GAP, Routes, narrowed
 from rollstitch.records.tree import TokenTree, digest_text
 
 _OVERHEAD = 1500  # bytes of Python objects around a tree
@@ -25,7 +25,7 @@ class _Routed:
     """How many leading rows of routes the server has for a call's sequence, and what they were computed from."""
 
     rows: int
-    model: object
+    model: object  # its name, and the shape of its rows
     media: list[Span]
 
 
@@ -88,11 +88,13 @@ def _as_int32(value: object) -> Array:
 def _trim_routes(record: dict[str, Any], base: _Routed | None, known: int, prompt_length: int) -> _Routed | None:
     """Drops the rows that the server has through ``base``, and returns what it will have through this call."""
     try:
-        start, model = operator.index(record.get("routed_experts_start") or 0), record.get("model")
-        media = sorted_spans(record.get("media"))
+        start, given = operator.index(record.get("routed_experts_start") or 0), record["routed_experts"]
+        is_parsed_array = isinstance(given, Routes) and given.text_dtype is None
+        experts = given.experts if is_parsed_array else arrays.integers(given, dimensions=3)
+        model, media = (record.get("model"), experts.shape[1:]), sorted_spans(record.get("media"))
         covered = min(base.rows, shared_length(base.media, media, known)) if base and base.model == model else 0
         first = max(start, min(covered, prompt_length - 1))  # the rows that produced its tokens must be its own
-        experts = narrowed(arrays.integers(record["routed_experts"], dimensions=3)[first - start :])
+        experts = narrowed(experts[first - start :])
     except (ValueError, TypeError, KeyError):
         return None
     if start < 0 or not len(experts):
