@@ -9,6 +9,9 @@ import dataclasses
 import random
 from dataclasses import dataclass
 
+IMAGES = (1000, 1001)  # two tokens to the agent; one placeholder id, and a digest, in the records
+SIDE_CALL_MARK = [77, 78]
+
 
 @dataclass(frozen=True)
 class Habits:
@@ -25,6 +28,7 @@ class Habits:
     unflagged_title: float
     rerun: float
     lose: float
+    image: float
 
     @classmethod
     def draw(cls, rng: random.Random) -> Habits:
@@ -94,7 +98,8 @@ class Agent:
         self.habits = Habits.draw(rng)
         self.vocabulary = rng.choice([2, 3, 5, 30])
         self.calls: list[Call] = []
-        task = Request(self.tokens(1, 3))
+        self.marks_side_calls = self.does(0.25)
+        task = Request(self.shown(1, 3))
         if self.does(self.habits.rerun):
             self.explore(task, turns=rng.randint(1, 3))
         self.terminal = self.converse(task, turns=rng.randint(1, 5), depth=0)
@@ -105,7 +110,12 @@ class Agent:
     def tokens(self, fewest: int, most: int) -> list[int]:
         return self.rng.choices(range(self.vocabulary), k=self.rng.randint(fewest, most))
 
+    def shown(self, fewest: int, most: int) -> list[int]:
+        return [self.rng.choice(IMAGES) if self.does(self.habits.image) else t for t in self.tokens(fewest, most)]
+
     def ask(self, request: Request, fate: str = "kept") -> Call:
+        if fate == "side_call" and self.marks_side_calls:
+            request.prompt += SIDE_CALL_MARK
         number = len(self.calls) + 1
         generation = [] if self.does(self.habits.empty) else self.tokens(1, 3)
         logprobs = [-(number + index / 4) for index in range(len(generation))]
@@ -118,8 +128,8 @@ class Agent:
         history = reply.sequence
         if self.does(self.habits.drift):
             position = self.rng.randrange(len(history))
-            history[position : position + 1] = self.tokens(0 if len(history) > 1 else 1, 2)
-        return Request(history + self.tokens(0, 2), previous=reply)
+            history[position : position + 1] = self.shown(0 if len(history) > 1 else 1, 2)
+        return Request(history + self.shown(0, 2), previous=reply)
 
     def converse(self, request: Request, turns: int, depth: int) -> Call:
         for _ in range(turns):

@@ -6,8 +6,9 @@ import random
 import pytest
 
 from rollstitch import assemble
+from rollstitch.records.capture import read_record
 from tests.assembly.exactness import assert_exact
-from tests.assembly.simulation import Simulation
+from tests.assembly.simulation import Simulation, as_seen, expert_after
 from tests.assembly.verdicts import MODES, answer, chains, dispositions, reasons
 
 SEEDS = range(400)
@@ -21,13 +22,19 @@ def simulations():
     return [Simulation(seed) for seed in SEEDS]
 
 
+@functools.cache
+def parsed(simulation):
+    return [read_record(record) for record in simulation.records]
+
+
 def assembled(simulation, records, mode, named):
-    return assemble(records, mode=mode, terminal_call_id=simulation.terminal.id if named else None)
+    terminal = simulation.terminal.id if named else None
+    return assemble(records, mode=mode, terminal_call_id=terminal, exclude=simulation.exclude)
 
 
 @functools.cache
 def outcomes(mode, named):
-    return [(simulation, assembled(simulation, simulation.records, mode, named)) for simulation in simulations()]
+    return [(simulation, assembled(simulation, parsed(simulation), mode, named)) for simulation in simulations()]
 
 
 def trained_calls(simulation, trajectory):
@@ -35,9 +42,10 @@ def trained_calls(simulation, trajectory):
     origins = {logprob: (call, index) for call in simulation.calls for index, logprob in enumerate(call.logprobs)}
     trained = []
     for sample in trajectory.samples:
+        tokens = as_seen(sample)
         for position in sample.loss_mask.nonzero()[0]:
             call, index = origins.pop(float(sample.logprobs[position]))  # popped, so a second use fails
-            assert sample.token_ids[: position + 1].tolist() == call.sequence[: len(call.prompt) + index + 1]
+            assert tokens[: position + 1] == call.sequence[: len(call.prompt) + index + 1]
             if index == 0:
                 trained.append(call)
     return trained
@@ -80,6 +88,36 @@ def test_every_trained_token_has_its_own_context_and_logprob_once(mode, named):
         assert assert_exact(trajectory, simulation.full_records) == trained, simulation.seed
         reported = {call_id for call_id, found in dispositions(trajectory).items() if found == "trained"}
         assert reported == set(trained), simulation.seed
+
+
+@in_every_view
+def test_routes_are_whole_and_fit_their_prefix_and_a_trained_token_has_its_own_calls(mode, named):
+    routed = [(run, sample) for run, each in outcomes(mode, named) if run.sends_routes for sample in each.samples]
+    assert sum(bool(sample.media) for _, sample in routed) > 5
+    for simulation, sample in routed:
+        tokens, (experts, numbers) = as_seen(sample), sample.routed_experts[:, 0].T.tolist()
+        assert experts == [expert_after(tokens[:length]) for length in range(1, len(tokens))], simulation.seed
+        assert not any(simulation.calls[number].fate == "side_call" for number in numbers), simulation.seed
+        for turn in sample.turns:
+            senders = {simulation.calls[number].id for number in numbers[turn.start - 1 : turn.end - 1]}
+            assert senders == {turn.model_call_id}, simulation.seed
+
+
+@in_every_view
+def test_exactly_the_side_calls_are_set_aside_and_counted_however_they_are_named(mode, named):
+    for simulation, trajectory in outcomes(mode, named):
+        found = {call_id for call_id, fate in dispositions(trajectory).items() if fate == "side_call"}
+        assert (found, trajectory.metrics.side_calls) == (set(simulation.side_call_ids), len(found)), simulation.seed
+
+
+def test_a_break_is_the_first_difference_between_its_two_calls():
+    breaks = [(simulation, each) for simulation, trajectory in outcomes("forest", True) for each in trajectory.breaks]
+    assert len({each.cause for _, each in breaks}) == 5
+    for simulation, each in breaks:
+        calls, at = {call.id: call for call in simulation.calls}, each.position
+        prompt, nearest = calls[each.model_call_id].prompt, calls[each.nearest_call_id].sequence
+        assert prompt[:at] == nearest[:at], simulation.seed
+        assert prompt[at : at + 1] != [nearest[at]], simulation.seed
 
 
 @in_every_view
@@ -139,7 +177,7 @@ def test_per_request_trains_the_calls_of_the_forest_in_its_order(named):
 def test_arrival_order_changes_nothing(mode, named):
     rng = random.Random(0)
     for simulation, trajectory in rng.sample(outcomes(mode, named), len(SEEDS) // 3):
-        reordered = rng.sample(simulation.records, len(simulation.records))
+        reordered = rng.sample(parsed(simulation), len(simulation.records))
         assert answer(assembled(simulation, reordered, mode, named)) == answer(trajectory), simulation.seed
 
 

@@ -25,7 +25,13 @@ def plain(value):
 def answer(trajectory):
     """All that arrival order must not change. A reason's detail may cite a record's index, so it is left out."""
     reasons = [(reason.code, list(reason.call_ids)) for reason in trajectory.mask_reasons]
-    return reasons, plain(trajectory.metrics), plain(trajectory.calls), plain(trajectory.samples)
+    return (
+        reasons,
+        plain(trajectory.metrics),
+        plain(trajectory.calls),
+        plain(trajectory.breaks),
+        plain(trajectory.samples),
+    )
 
 
 def arrival_orders(records):
