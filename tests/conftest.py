@@ -1,10 +1,11 @@
+import json
 import uuid
 
 import httpx
 import pytest
 
 from rollstitch import AsyncClient
-from tests.support import ServerProcess
+from tests.support import ServerProcess, byte_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -42,3 +43,11 @@ async def client(server, run):
 async def http(server, run):
     async with httpx.AsyncClient(base_url=server.url, params={"run": run}, timeout=60) as http:
         yield http
+
+
+@pytest.fixture(scope="session")
+def tokenizer_file(tmp_path_factory):
+    """Ids 0 to 255 are bytes; then come "ab", "<|im_start|>" and "<|im_end|>"."""
+    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
+    path.write_text(json.dumps(byte_tokenizer()))
+    return path

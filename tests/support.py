@@ -61,3 +61,22 @@ class ServerProcess:
         """``kill -9``, then the same store on the same port."""
         self.kill()
         self._start(self.port)
+
+
+def byte_tokenizer():
+    """A byte-level BPE with one merge, so that tests can spell ids as bytes and need no download."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    vocabulary = {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(hidden)}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": 257, "content": "<|im_start|>", **flags},
+            {"id": 258, "content": "<|im_end|>", **flags},
+        ],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocabulary | {"ab": 256}, "merges": [["a", "b"]]},
+    }

@@ -4,23 +4,34 @@ from typing import Annotated
 
 import typer
 
-from rollstitch.cli import tree
+from rollstitch.cli import breaks, tree
 from rollstitch.cli.connection import DEFAULT_RUN, DEFAULT_URL, Run, Url, connected
 from rollstitch.cli.terminal import counted, printable
 from rollstitch.cli.verdict import print_verdict
 
+_MOST_BREAKS = 10
 _COLOURS = {"trained": "green", "quarantined": "red", "missing": "red"}
 
 
 def show(
     rollout_id: Annotated[str, typer.Argument(help="An open, sealed or retired rollout.")],
-    every_call: Annotated[bool, typer.Option("--all", help="List every call of a long chain.")] = False,
+    every_call: Annotated[
+        bool, typer.Option("--all", help="List every call of a long chain, and every break.")
+    ] = False,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="NAME_OR_PATH", help="Shows breaks as text, if the server has no tokenizer.")
+    ] = None,
     url: Url = DEFAULT_URL,
     run: Run = DEFAULT_RUN,
 ) -> None:
     """Print a rollout's calls as a tree, with what became of each, and the verdict."""
     with connected(url, run) as client:
         record = client.rollout(rollout_id)
+        if tokenizer:
+            from rollstitch.text.breaks import add_text
+            from rollstitch.text.tokenizer import Tokenizer
+
+            add_text(record.breaks, Tokenizer.load(tokenizer).decode)
     state = "open (the verdict is what a plain seal would give)" if record.state == "open" else record.state
     mode = f", mode {record.mode}" if record.mode else ""
     calls = counted(len(record.calls), "call")
@@ -34,4 +45,10 @@ def show(
     for row in rows if every_call else tree.folded(rows):
         disposition = typer.style(row.disposition, fg=_COLOURS.get(row.disposition, "yellow"))
         typer.echo(f"{row.guide}{printable(row.label)}  {disposition}{sizes.get(row.label, '')}")
-    print_verdict(record)
+    for found in record.breaks[: None if every_call else _MOST_BREAKS]:
+        typer.echo(printable(f"break: {breaks.headline(found)}"))
+        for side in breaks.sides(found):
+            typer.echo(f"  {printable(side)}")
+    if not every_call and len(record.breaks) > _MOST_BREAKS:
+        typer.echo(f"and {len(record.breaks) - _MOST_BREAKS:,} more breaks; --all lists them")
+    print_verdict(record, with_breaks=False)

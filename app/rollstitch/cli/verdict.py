@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from rollstitch.cli.breaks import headline
 from rollstitch.cli.terminal import counted, printable
 
 if TYPE_CHECKING:
@@ -16,14 +17,17 @@ if TYPE_CHECKING:
 _MOST_LISTED = 5
 
 
-def print_verdict(outcome: Trajectory | PublicRecord, err: bool = False) -> None:
+def print_verdict(outcome: Trajectory | PublicRecord, err: bool = False, with_breaks: bool = True) -> None:
     if outcome.mask_sample:
         word, summary = typer.style("masked", fg="red", bold=True), ""
     else:
         word, summary = typer.style("trainable", fg="green", bold=True), _delivered(outcome)
     reward = "" if outcome.reward is None else f", reward {outcome.reward:g}"
     typer.echo(f"{printable(outcome.rollout_id)}: {word}{summary}{reward}", err=err)
-    for line in _reasons(outcome) if outcome.mask_sample else _dispositions(outcome):
+    lines = _reasons(outcome) if outcome.mask_sample else _dispositions(outcome)
+    if outcome.mask_sample and with_breaks:
+        lines += [f"break: {line}" for line in _first_few([headline(found) for found in outcome.breaks])]
+    for line in lines:
         typer.echo(f"  {printable(line)}", err=err)
 
 
@@ -45,12 +49,7 @@ def _reasons(outcome: Trajectory | PublicRecord) -> list[str]:
     for reason in outcome.mask_reasons:
         calls = f" [{', '.join(_first_few(reason.call_ids))}]" if reason.call_ids else ""
         lines.append(f"{reason.code}{calls}: {reason.detail}")
-    breaks = [
-        f"{found.model_call_id} leaves the {found.region} of {found.nearest_call_id} at token {found.position}: "
-        f"expected {found.expected}, found {found.found}"
-        for found in outcome.breaks
-    ]
-    return lines + [f"break: {line}" for line in _first_few(breaks)]
+    return lines
 
 
 def _first_few(entries: list[str]) -> list[str]:

@@ -46,6 +46,13 @@ class CallOutcome:
 
 
 @dataclass
+class BreakText:
+    before: str
+    expected: str
+    found: str
+
+
+@dataclass
 class Break:
     """Where a call's prompt stops following the call that it most resembles."""
 
@@ -57,6 +64,7 @@ class Break:
     found: list[int]  # this prompt's ids from `position`
     before: list[int]  # the ids that both have just before it
     cause: Cause  # the likeliest; only a tokenizer can tell "retokenized"
+    text: BreakText | None = None  # in a public record, from a server that has a tokenizer
 
 
 @dataclass

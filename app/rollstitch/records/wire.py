@@ -39,12 +39,12 @@ def stated_fields(model: BaseModel) -> dict[str, Any]:
 
 
 @cache
-def _is_its_fields(kind: type) -> bool:
+def _is_its_fields(kind: Any) -> bool:
     return is_dataclass(kind) and not hasattr(kind, "to_wire")
 
 
 def _plain(value: Any) -> Any:
-    if _is_its_fields(type(value)):
+    if _is_its_fields(value.__class__):
         return vars(value)
     if hasattr(value, "to_wire"):
         return value.to_wire()
@@ -57,7 +57,7 @@ def _plain(value: Any) -> Any:
 
 
 def _for_msgpack(value: Any) -> Any:
-    if _is_its_fields(type(value)):
+    if _is_its_fields(value.__class__):
         return value.__dict__
     if type(value) is not np.ndarray:
         value = _plain(value)

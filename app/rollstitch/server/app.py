@@ -21,14 +21,15 @@ from rollstitch.server.table import ROUTES
 from rollstitch.service.seal import Sealer
 from rollstitch.service.service import Service
 from rollstitch.store.protocol import Store
+from rollstitch.text.tokenizer import Tokenizer
 
 
-def create_app(settings: Settings, store: Store, sealer: Sealer) -> FastAPI:
+def create_app(settings: Settings, store: Store, sealer: Sealer, tokenizer: Tokenizer | None) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         # One thread more than the workers can take, so that the lane always has one.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(settings.workers + 1))
-        app.state.settings = settings
+        app.state.settings, app.state.tokenizer = settings, tokenizer
         app.state.service = service = Service(store, sealer, settings.workers, settings.cache_mb * MIB)
         watcher = asyncio.create_task(health_routes.watch_event_loop(service))
         yield

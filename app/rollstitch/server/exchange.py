@@ -17,6 +17,7 @@ from rollstitch.server import body, negotiation
 from rollstitch.server.settings import MIB, Settings
 from rollstitch.service.service import Service
 from rollstitch.store.protocol import Key
+from rollstitch.text.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
 _INLINE_BYTES = 32 * 2**10  # less than this is decoded sooner than a thread could be woken for it
@@ -28,6 +29,7 @@ class Exchange:
         self.request = request
         self.service: Service = request.app.state.service
         self.settings: Settings = request.app.state.settings
+        self.tokenizer: Tokenizer | None = request.app.state.tokenizer
         self.content_type = request.headers.get("content-type", "")
         accept = request.headers.get("accept", "")
         self.reply_type = negotiation.reply_type(accept, self.content_type, offered) if offered else wire.JSON

@@ -30,6 +30,7 @@ from rollstitch.server.routing import Routes, problem_of
 from rollstitch.server.settings import MIB
 from rollstitch.service.catalog import list_rollouts
 from rollstitch.service.intake import Intake
+from rollstitch.text.breaks import add_text
 
 routes = Routes()
 RECORDS = Capture | Event | list[Capture | Event]
@@ -141,7 +142,13 @@ async def get_rollouts(exchange: Exchange) -> Response:
 async def get_rollout(exchange: Exchange) -> Response:
     """The rollout's public record. It holds no token-level arrays, and outlives them."""
     record = await exchange.service.public_record(exchange.key)
-    return await exchange.stream(lambda: record)
+
+    def in_words() -> PublicRecord:
+        if exchange.tokenizer:
+            add_text(record.breaks, exchange.tokenizer.decode)
+        return record
+
+    return await exchange.stream(in_words)
 
 
 @routes.add("DELETE", "/v1/rollouts/{rollout_id}", reply=Deleted)

@@ -3,9 +3,11 @@
 import socket
 from pathlib import Path
 
+import orjson
 import uvicorn
 
-from rollstitch.records.errors import Invalid
+from rollstitch.records.errors import Invalid, validated
+from rollstitch.records.requests import Facts
 from rollstitch.records.wire import LARGEST_SOCKET_MESSAGE
 from rollstitch.server.app import create_app
 from rollstitch.server.settings import Settings
@@ -13,16 +15,19 @@ from rollstitch.server.tuning import tune_process
 from rollstitch.service.seal import Sealer
 from rollstitch.store.protocol import UnusableStore
 from rollstitch.store.sqlite import SqliteStore
+from rollstitch.text.tokenizer import Tokenizer
 
 
 def serve(settings: Settings) -> None:
     """Raises `RollstitchError` if it cannot start."""
+    tokenizer = Tokenizer.load(settings.tokenizer) if settings.tokenizer else None
+    sealer = _sealer(settings.exclude, tokenizer)
     listener = _listen(settings.host, settings.port)
     try:
         store = SqliteStore(Path(settings.store).expanduser())
     except UnusableStore as error:
         raise Invalid("unusable_store", str(error)) from None
-    app = create_app(settings, store, Sealer(None, None))
+    app = create_app(settings, store, sealer, tokenizer)
     config = uvicorn.Config(
         app,
         log_level="warning",
@@ -37,6 +42,16 @@ def serve(settings: Settings) -> None:
     host, port = listener.getsockname()[:2]
     print(f"rollstitch is listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
     uvicorn.Server(config).run([listener])
+
+
+def _sealer(exclude: str | None, tokenizer: Tokenizer | None) -> Sealer:
+    try:
+        defaults = validated(Facts, {"exclude": None if exclude is None else orjson.loads(exclude)})
+    except orjson.JSONDecodeError as error:
+        raise Invalid("invalid_setting", f"--exclude is not JSON ({error}); give an object, in single quotes") from None
+    sealer = Sealer(defaults.exclude, tokenizer.decode if tokenizer else None)
+    sealer.check(defaults)
+    return sealer
 
 
 def _listen(host: str, port: int) -> socket.socket:
