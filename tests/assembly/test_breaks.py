@@ -64,6 +64,7 @@ def test_stripped_reasoning_is_a_break_at_its_first_token():
             "found": [2, 3],
             "before": [1],
             "cause": "generation_removed",
+            "text": None,
         }
     ]
 

@@ -1,14 +1,14 @@
 """Stitches a sample's routed experts together. Row i is for input position i, so it depends on i + 1 tokens.
 
 The rows that produced a call's tokens come from that call. Any other row comes from a call of the same model that
-computed the same prefix: one of the chain if there is one, else the first by id.
+computed the same prefix: the chain's if it has the row, else the first by id.
 """
 
+import heapq
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
-from operator import itemgetter
+from itertools import chain, repeat
+from operator import attrgetter
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from rollstitch.records.routes import GAP, narrowed
 from rollstitch.records.tree import Segment
 
 Rows = tuple[Call, int, int]  # a call, and a half-open range of positions that it has rows for
-_START = itemgetter(1)
 
 
 def first_row(call: Call) -> int:
@@ -34,25 +33,29 @@ def rows_of(call: Call, payload: Payload) -> Array | None:
     return experts[:needed] if needed > 0 and len(experts) in (needed, needed + 1) else None
 
 
-def _same_model(one: Call, other: Call) -> bool:
-    return one.fields.get("model") == other.fields.get("model")
+def _model(call: Call) -> str | None:
+    return call.fields.get("model")
 
 
 class RouteStitcher:
     def __init__(self, captured: Iterable[Call], payloads: Mapping[Call, Payload]) -> None:
         self._payloads = payloads
-        self._in_segment: dict[Segment, list[Rows]] = defaultdict(list)
-        for call in captured:
+        # By model and segment, then by first position, then by id: a sample looks only at what overlaps it.
+        self._offers: dict[tuple[str | None, Segment], dict[int, list[Rows]]] = {}
+        for call in sorted(captured, key=attrgetter("id")):
             if "routed_experts" in call.carried:
                 for segment, start, stop in call.segment.pieces(first_row(call), call.length - 1):
-                    self._in_segment[segment].append((call, start, stop))
-        for rows in self._in_segment.values():
-            rows.sort(key=_START)
+                    self._offers.setdefault((_model(call), segment), {}).setdefault(start, []).append(
+                        (call, start, stop)
+                    )
+        self._starts = {place: sorted(offers) for place, offers in self._offers.items()}
+        self._latest: dict[Call, Array] = {}  # the last sample's routes, which its child's sample starts from
 
     def stitch(self, path: list[Call], training: list[Call]) -> Array | None:
         """[T-1, layers, k] for the chain ``path``, which ends with the calls that train; None if there is a gap."""
         leaf, trains = path[-1], set(training)
-        lenders = (call for call in path if call in trains or _same_model(call, leaf))
+        inherited = self._latest.get(path[-2]) if len(path) > 1 and _model(path[-2]) == _model(leaf) else None
+        lenders = (c for c in path if c in trains or _model(c) == _model(leaf)) if inherited is None else training
         held = {call: rows for call in lenders if (rows := self._rows(call)) is not None}
         if leaf not in held:
             return None
@@ -63,27 +66,29 @@ class RouteStitcher:
         # Another call's prefill may disagree with the decoding that chose these tokens, so it cannot stand in.
         if any(canvas.lacks(call.prompt_length - 1, call.length - 1) for call in training):
             return None
+        if inherited is not None:
+            canvas.fill(inherited, 0, 0, len(inherited))
         same_chain = ((call, first_row(call), call.prompt_length - 1) for call in held)
         for call, start, stop in chain(same_chain, self._beside(leaf)):
             if canvas.lacks(start, stop) and (rows := self._rows(call)) is not None:
                 canvas.fill(rows, first_row(call), start, stop)
             if not canvas.missing:
-                return narrowed(canvas.experts)
+                self._latest = {leaf: narrowed(canvas.experts)}
+                return self._latest[leaf]
         return None
 
     def _rows(self, call: Call) -> Array | None:
         return rows_of(call, self._payloads[call]) if "routed_experts" in call.carried else None
 
     def _beside(self, leaf: Call) -> Iterator[Rows]:
-        shared = [
-            (call, start, min(stop, end))
+        overlapping = [
+            zip(self._offers[place][start], repeat(end))
             for segment, _, end in leaf.segment.pieces(0, leaf.length - 1)
-            if (offers := self._in_segment.get(segment))
-            for call, start, stop in offers[: bisect_left(offers, end, key=_START)]
-            if _same_model(call, leaf)
+            if (starts := self._starts.get(place := (_model(leaf), segment)))
+            for start in starts[: bisect_left(starts, end)]
         ]
-        for call, start, stop in sorted(shared, key=lambda rows: rows[0].id):
-            yield call, start, shared_length(leaf.media, call.media, stop)
+        for (call, start, stop), end in heapq.merge(*overlapping, key=lambda offer: offer[0][0].id):
+            yield call, start, shared_length(leaf.media, call.media, min(stop, end))
 
 
 class _Canvas:
