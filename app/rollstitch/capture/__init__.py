@@ -1,0 +1,1 @@
+"""From inference engines to captures: reply readers, the middleware, the proxy, and NeMo Gym."""
