@@ -53,6 +53,15 @@ class Row:
         value: float | None = None if self.left_out else getattr(self.trajectory, name)
         return value
 
+    def provenance(self) -> dict[str, Any]:
+        """What no trainer has a field for."""
+        return {
+            "rollout_id": self.rollout_id,
+            "advantage": self.score("advantage"),
+            "rollout_trained_tokens": self.sample.rollout_trained_tokens,
+            "left_out": self.left_out and f"{self.left_out.reason}: {self.left_out.detail}",
+        }
+
 
 @dataclass(frozen=True, slots=True)
 class Selection:

@@ -8,6 +8,8 @@ import numpy as np
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.training.selection import Limits, select
 
+_PROVENANCE = ("rollout_id", "advantage", "rollout_trained_tokens", "left_out")
+
 
 def to_trl(
     trajectories: Sequence[Trajectory], *, one_row_per_rollout: bool = True, **limits: Unpack[Limits]
@@ -17,14 +19,12 @@ def to_trl(
     What is left out has a row with nothing to train on, a ``reward`` of None, and the reason in ``left_out``.
     """
     rows = select(trajectories, placeholders=True, one_row_per_rollout=one_row_per_rollout, **limits).rows
+    provenance = [row.provenance() for row in rows]
     return {
         "prompt_ids": [row.sample.token_ids[: row.prompt_length].tolist() for row in rows],
         "completion_ids": [row.sample.token_ids[row.prompt_length :].tolist() for row in rows],
         "logprobs": [row.sample.logprobs[row.prompt_length :].tolist() for row in rows],
         "env_mask": [row.sample.loss_mask[row.prompt_length :].view(np.uint8).tolist() for row in rows],
-        "rollout_id": [row.rollout_id for row in rows],
         "reward": [row.score("reward") for row in rows],
-        "advantage": [row.score("advantage") for row in rows],
-        "rollout_trained_tokens": [row.sample.rollout_trained_tokens for row in rows],
-        "left_out": [row.left_out and f"{row.left_out.reason}: {row.left_out.detail}" for row in rows],
+        **{name: [each[name] for each in provenance] for name in _PROVENANCE},
     }

@@ -1,0 +1,121 @@
+"""The optional parts of a batch. Each is there for every row or for none: a missing value is never made up."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from rollstitch.records.arrays import FLOAT32, INT32, Array
+from rollstitch.records.carrier import Carrier
+from rollstitch.records.errors import Invalid
+from rollstitch.training.selection import Row
+
+Score = Literal["reward", "advantage"]
+Value = TypeVar("Value")
+_CURES = {
+    "reward": "give it one at the seal, or leave its trajectory out",
+    "advantage": 'seal it with a reward, in a batch with advantage="grpo", "mean" or "rloo"',
+    "routed_experts": 'seal with require=["routed_experts"] to mask it, or pass replay=False',
+    "sampling_mask": 'seal with require=["sampling_mask"] to mask it, or pass replay=False',
+}
+
+
+def _missing(row: Row, name: str, where: str = "") -> Invalid:
+    return Invalid(f"missing_{name}", f"rollout {row.rollout_id} has no {name}{where}; {_CURES[name]}")
+
+
+def required(row: Row, name: Score) -> float:
+    if (value := row.score(name)) is None:
+        raise _missing(row, name)
+    return value
+
+
+def all_or_none(rows: Sequence[Row], name: Score) -> list[float] | None:
+    return None if all(row.score(name) is None for row in rows) else [required(row, name) for row in rows]
+
+
+def _first_of_all(rows: Sequence[Row], name: str, read: Callable[[Row], Value | None]) -> Value | None:
+    """Trainers look at a batch's first row to see whether it has a field, so a mixed batch loses it or crashes."""
+    first = next((value for row in rows if (value := read(row)) is not None), None)
+    for row in rows if first is not None else ():
+        if read(row) is None and not row.left_out:
+            raise _missing(row, name, ", but others in the batch do")
+    return first
+
+
+def on_trained_tokens(row: Row, value: float) -> Array:
+    """float32[T]: ``value`` where the sample trains, and 0 at context."""
+    return np.where(row.sample.loss_mask, np.float32(value), np.float32(0))
+
+
+def routes(rows: Sequence[Row], dtype: str | None = None) -> list[Array] | None:
+    """Each row's [T-1, layers, k], checked to fit ``dtype``. They are not copied or converted."""
+    first = _first_of_all(rows, "routed_experts", lambda row: row.sample.routed_experts)
+    if first is None:
+        return None
+    found = []
+    for row in rows:
+        experts = first[:1] if row.sample.routed_experts is None else row.sample.routed_experts
+        if experts.shape[1:] != first.shape[1:]:
+            shapes = f"[layers, k] = {list(experts.shape[1:])}, but others have {list(first.shape[1:])}"
+            raise Invalid("invalid_routes", f"rollout {row.rollout_id} has {shapes}; lay out one model at a time")
+        if dtype and not _fits(experts, dtype):
+            detail = f"rollout {row.rollout_id} routes to expert {experts.max()}, which overflows {dtype}"
+            raise Invalid("invalid_routes", f"{detail}; pass a wider routes_dtype")
+        found.append(experts)
+    return found
+
+
+def _fits(experts: Array, dtype: str) -> bool:
+    return np.can_cast(experts.dtype, dtype) or int(experts.max()) <= np.iinfo(np.dtype(dtype)).max
+
+
+def narrowest_dtype(all_routes: Sequence[Array]) -> str:
+    """One for the whole batch, of those that torch computes with."""
+    return next(name for name in ("uint8", "int16", "int32") if all(_fits(each, name) for each in all_routes))
+
+
+def with_filler(experts: Array, dtype: str) -> Array:
+    """[T, layers, k]. The last token has no route, so it repeats the row before, which names k distinct experts."""
+    return np.concatenate([experts, experts[-1:]], dtype=dtype, casting="unsafe")
+
+
+def sampling_sets(rows: Sequence[Row]) -> list[Carrier] | None:
+    if _first_of_all(rows, "sampling_mask", lambda row: row.sample.sampling_mask) is None:
+        return None
+    return [_sampling_set(row) for row in rows]
+
+
+def _sampling_set(row: Row) -> Carrier:
+    sample, sets = row.sample, row.sample.sampling_mask
+    if sets is None:
+        return Carrier(np.zeros(0, INT32), np.zeros(row.length, INT32))
+    for turn in sample.turns:
+        if "sampling_mask" not in turn.carried:
+            raise _missing(row, "sampling_mask", f" in call {turn.model_call_id}")
+    # No id comes twice in a set, so one match for each set means that every set has its token.
+    if np.count_nonzero(sets.ids == sample.token_ids.repeat(sets.counts)) != np.count_nonzero(sets.counts):
+        raise Invalid(
+            "invalid_sampling_mask",
+            f"rollout {row.rollout_id} sampled a token outside its sampling_mask, which replays as a logprob of -inf; "
+            "mend the capture, or pass replay=False",
+        )
+    return sets
+
+
+def temperatures(row: Row, default: float | None) -> Array:
+    """float32[T]: what the trainer must divide the logits by to reproduce the logprobs; 1 at context."""
+    values = np.ones(row.length, FLOAT32)
+    for turn in row.sample.turns:
+        value = default if turn.temperature is None else turn.temperature
+        if value is None:
+            fault = "has no temperature; capture it, or pass temperature="
+        elif not 0 < value < np.inf:
+            fault = f"has temperature {value}, which logits cannot be divided by; sample above 0"
+        elif turn.logprobs_mode == "raw" and value != 1:
+            fault = f"has raw logprobs, which do not describe sampling at temperature {value}; capture processed ones"
+        else:
+            values[turn.start : turn.end] = value
+            continue
+        raise Invalid("invalid_temperature", f"rollout {row.rollout_id}: call {turn.model_call_id} {fault}")
+    return values
