@@ -103,7 +103,7 @@ class _Source:
 
     def fields(self, members: Sequence[int], places: Sequence[Any], shape: tuple[int, ...]) -> dict[str, Any]:
         rows = [self._rows[member] for member in members]
-        arrays = {name: np.zeros(shape, dtype) for name, dtype in _PER_TOKEN.items()}
+        arrays: dict[str, Array] = {name: np.zeros(shape, dtype) for name, dtype in _PER_TOKEN.items()}
         if self._advantages:
             arrays["advantages"] = np.zeros(shape, FLOAT32)
         if self._routes:
