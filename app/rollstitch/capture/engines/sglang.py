@@ -1,0 +1,160 @@
+"""SGLang's ``/generate`` and ``/v1/chat/completions``. Both describe a generation in a ``meta_info`` object."""
+
+import base64
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from rollstitch.capture.engines.errors import EngineFailed, Uncapturable
+from rollstitch.capture.engines.reply import WHOLE_REPLY, Choice, Cures, Json, Reply
+from rollstitch.records.arrays import Array
+
+_LOGPROB, _ID = 0, 1  # places in a triple; the third is the token's text
+
+
+class SglangReply(Reply):
+    @property
+    def _is_chat(self) -> bool:
+        return "messages" in self.request
+
+    def _sampling(self, prompt_index: int = 0) -> Json:
+        if self._is_chat:
+            return self.request
+        parameters = self.request.get("sampling_params") or {}
+        return parameters[prompt_index] if isinstance(parameters, list) else parameters  # type: ignore[no-any-return]
+
+    def samples(self) -> int:
+        return int(self._sampling().get("n") or 1)
+
+    def prompts(self) -> object:
+        return self.request.get("input_ids") or self.request.get("text")
+
+    def cures(self) -> Cures:
+        if not self._is_chat:
+            return Cures("set return_prompt_token_ids: true", WHOLE_REPLY, "set return_logprob: true")
+        if self.request.get("stream"):
+            return Cures(
+                "set return_input_ids_in_sglext: true",
+                "set return_output_ids_in_sglext: true",
+                "set logprobs: true and stream: false, because a stream drops the logprobs of tokens with no text",
+            )
+        ids = "set return_token_ids: true"
+        return Cures(ids, ids, "set logprobs: true and return_meta_info: true")
+
+    def check_prompt_count(self, length: int, reported: int | None) -> None:
+        # The chat adapters of some models leave part of the prompt out of usage.
+        if not (self._is_chat and reported is not None and reported < length):
+            super().check_prompt_count(length, reported)
+
+    def add(self, event: Json) -> None:
+        if "meta_info" in event:
+            self._add_generated(event)
+        elif self._is_chat and "choices" in event:
+            self._add_chat(event)
+        else:
+            raise Uncapturable("the reply is not one of /generate or /v1/chat/completions; call one of them")
+
+    def _add_generated(self, event: Json) -> None:
+        meta = event["meta_info"]
+        # The results in a plain array have no index.
+        index = event.get("index", 0 if self.request.get("stream") else len(self.choices))
+        choice = self.choice(index)
+        if choice.finish_reason is not None:
+            raise Uncapturable(f"choice {index} goes on after it finished; {WHOLE_REPLY}")
+        choice.own_labels["response_id"] = meta.get("id")
+        choice.take_prompt(event.get("prompt_token_ids"))
+        _add_meta(choice, meta)
+        ids, known = event.get("output_ids"), choice.ids or []
+        is_whole = ids is not None and len(ids) == meta["completion_tokens"]
+        if is_whole and ids[: len(known)] != known:  # type: ignore[index]
+            raise Uncapturable(f"a cumulative chunk changes ids that were sent before it; {WHOLE_REPLY}")
+        if ids is not None:
+            choice.add_ids(_news(ids, len(known), meta))
+        if text := event.get("text"):
+            # An abort repeats all the text, in either kind of stream.
+            if is_whole or choice.finish_reason == "abort":
+                choice.message.text.clear()
+            choice.message.text.append(text)
+
+    def _add_chat(self, event: Json) -> None:
+        self.labels["model"] = event.get("model") or self.labels["model"]
+        self.labels["response_id"] = event.get("id") or self.labels.get("response_id")
+        self.take_usage(event)
+        for given in event["choices"]:
+            choice = self.choice(given["index"])
+            choice.take_prompt(given.get("prompt_token_ids"))
+            choice.message.add(given.get("delta") or given.get("message") or {})
+            if meta := given.get("meta_info"):
+                _add_meta(choice, meta)
+            if not choice.named:
+                entries = (given.get("logprobs") or {}).get("content") or ()
+                choice.logprobs += map(itemgetter("logprob"), entries)
+            if (ids := given.get("response_token_ids")) is not None or choice.named:
+                choice.ids = list(choice.named if ids is None else ids)
+            choice.finish_reason = given.get("finish_reason") or choice.finish_reason
+        extension = event.get("sglext") or {}
+        self.take_shared_prompt(extension.get("input_ids"))
+        for index, ids in enumerate(extension.get("output_ids") or ()):
+            self.choice(index).ids = list(ids)
+        if routes := extension.get("routed_experts"):
+            self.choice(0).routes = routes
+        if (metadata := event.get("metadata")) and not self.choice(0).weight_versions:
+            _take_versions(self.choice(0), metadata, len(self.choice(0).ids or ()))
+
+    def exact_choices(self) -> list[tuple[Choice, Json]]:
+        if self.request.get("input_embeds"):
+            raise Uncapturable("the prompt was embeddings, which no ids describe; send input_ids, not input_embeds")
+        for index, choice in self.choices.items():
+            choice.own_labels["temperature"] = self._sampling(index // self.samples()).get("temperature")
+        return super().exact_choices()
+
+    def routes(self, choice: Choice) -> tuple[Array, int] | None:
+        if not choice.routes:
+            return None
+        if self.route_shape is None:
+            raise Uncapturable(
+                "the reply has routed experts, and SGLang does not send their shape; "
+                "give route_shape as the model's [num_hidden_layers, num_experts_per_tok]"
+            )
+        data, (layers, k) = base64.b64decode(choice.routes), self.route_shape
+        start = self.request.get("routed_experts_start_len") or 0
+        rows = len(choice.prompt) + len(choice.ids) - 1 - start  # type: ignore[arg-type]
+        if len(data) != rows * layers * k * 4:
+            raise Uncapturable(
+                f"routed_experts has {len(data)} bytes, which is not {rows} rows of {layers} x {k} int32; "
+                "give route_shape as the model's [num_hidden_layers, num_experts_per_tok]"
+            )
+        return np.frombuffer(data, "<i4").reshape(rows, layers, k), start
+
+
+def _add_meta(choice: Choice, meta: Json) -> None:
+    if finish := meta.get("finish_reason"):
+        if finish["type"] == "abort" and (finish.get("status_code") or 0) >= 400:
+            raise EngineFailed(f"SGLang aborted the request: {str(finish.get('message'))[:500]}")
+        choice.finish_reason = finish["type"]
+    choice.prompt_count = meta.get("prompt_tokens", choice.prompt_count)
+    choice.generated_count = meta["completion_tokens"]
+    triples = _news(meta.get("output_token_logprobs"), len(choice.logprobs), meta)
+    choice.logprobs += map(itemgetter(_LOGPROB), triples)
+    choice.named += map(itemgetter(_ID), triples)
+    choice.heads.add_entries(_news(meta.get("output_top_logprobs"), len(choice.heads.counts), meta), _ID, _LOGPROB)
+    choice.mask.add_ids(_news(meta.get("output_token_sampling_mask"), len(choice.mask.counts), meta))
+    choice.routes = meta.get("routed_experts") or choice.routes
+    if finish:
+        _take_versions(choice, meta, meta["completion_tokens"])
+
+
+def _news(values: list[Any] | None, known: int, meta: Json) -> list[Any]:
+    """What a chunk adds to ``known`` values. No field says whether a stream is cumulative, but the count does."""
+    total = meta["completion_tokens"]
+    if not values or len(values) == total:
+        return (values or [])[known:]
+    if (meta.get("finish_reason") or {}).get("type") == "abort":  # it may repeat what was sent
+        return values[max(len(values) - (total - known), 0) :]
+    return values
+
+
+def _take_versions(choice: Choice, holder: Json, generated: int) -> None:
+    only_span = {"version": holder.get("weight_version"), "start": 0, "end": generated}
+    choice.take_versions(holder.get("weight_versions") or [only_span] * bool(generated))
