@@ -37,6 +37,7 @@ def _temporary_server() -> Iterator[str]:
     environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("ROLLSTITCH_")}
     with tempfile.TemporaryDirectory(prefix="rollstitch-demo-") as store:
         command = [sys.executable, "-P", "-m", "rollstitch", "serve", "--port", "0", "--store", store]
+        command += ["--log-level", "warning"]
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
             try:
                 listening = next((line for line in server.stdout or () if line.startswith(_LISTENING)), None)

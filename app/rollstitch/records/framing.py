@@ -8,10 +8,15 @@ import msgpack
 import orjson
 import pydantic_core
 
-from rollstitch.records.errors import Invalid
+from rollstitch.records.errors import Invalid, TooLarge
 from rollstitch.records.wire import JSON, MSGPACK, NDJSON
 
 LARGEST_RECORD = 2**31 - 1
+# A byte of input can become dozens in memory, so the values in one record are limited as well as its bytes.
+MOST_VALUES = 2**24
+_VALUES_A_CONTAINER = 4
+_ALWAYS_AFFORDABLE = MOST_VALUES // (_VALUES_A_CONTAINER + 1)  # bytes
+_ARRAY_CURE = "send arrays in msgpack's binary form, and many records as a stream"
 _MSGPACK_LISTS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 
 
@@ -36,6 +41,10 @@ def framer_for(media_type: str, largest_record: int = LARGEST_RECORD) -> Framer:
 
 
 def parse_json(text: bytes | bytearray) -> Any:
+    if len(text) > _ALWAYS_AFFORDABLE:
+        containers = text.count(b"[") + text.count(b"{")
+        if text.count(b",") + _VALUES_A_CONTAINER * containers > MOST_VALUES:
+            return _too_many_values(_salvage_json(text[:4096]))
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError as error:
@@ -59,9 +68,15 @@ def _salvage_json(text: bytes | bytearray) -> object:
 
 def parse_msgpack(data: bytes | bytearray | memoryview) -> Any:
     try:
-        return msgpack.unpackb(data)
+        return msgpack.unpackb(data) if len(data) <= _ALWAYS_AFFORDABLE else _unpack_within_budget(data)
+    except _OverBudget:
+        return _too_many_values(_salvage_msgpack(data))
     except (ValueError, OverflowError) as error:
         fault = str(error) or type(error).__name__
+    if len(data) > _ALWAYS_AFFORDABLE:
+        return Unreadable(
+            f"not valid msgpack, or it lists too many values ({fault}); {_ARRAY_CURE}", _salvage_msgpack(data)
+        )
     try:
         salvage = msgpack.unpackb(data, unicode_errors="replace", strict_map_key=False)
     except (ValueError, TypeError, OverflowError):
@@ -69,16 +84,43 @@ def parse_msgpack(data: bytes | bytearray | memoryview) -> Any:
     return Unreadable(f"not valid msgpack ({fault}); send maps with UTF-8 strings as keys", salvage)
 
 
+class _OverBudget(Exception):
+    pass
+
+
+def _unpack_within_budget(data: bytes | bytearray | memoryview) -> Any:
+    spent = 0
+
+    def count(container: Any) -> Any:
+        nonlocal spent
+        spent += len(container) + _VALUES_A_CONTAINER
+        if spent > MOST_VALUES:
+            raise _OverBudget
+        return container
+
+    longest = min(len(data), MOST_VALUES)
+    return msgpack.unpackb(data, list_hook=count, object_hook=count, max_array_len=longest, max_map_len=longest // 8)
+
+
+def _too_many_values(salvage: object) -> Unreadable:
+    return Unreadable(f"too large: it lists more than {MOST_VALUES} values; {_ARRAY_CURE}", salvage, "record_too_large")
+
+
 def parse_document(data: bytes, media_type: str) -> Any:
     """A body that is one value."""
     value = parse_msgpack(data) if media_type == MSGPACK else parse_json(data)
     if isinstance(value, Unreadable):
-        raise Invalid("malformed_body", f"the body is {value.detail.removeprefix('the text is ')}")
+        detail = f"the body is {value.detail.removeprefix('the text is ')}"
+        raise (
+            TooLarge("body_too_large", detail)
+            if value.code == "record_too_large"
+            else Invalid("malformed_body", detail)
+        )
     return value
 
 
 def _too_large(largest: int, salvage: object) -> Unreadable:
-    detail = f"it is larger than {largest} bytes; send arrays as msgpack and prompts as deltas, or raise the limit"
+    detail = f"it is larger than {largest} bytes; send arrays as msgpack and prompts as deltas (--max-record-mb)"
     return Unreadable(detail, salvage, "record_too_large")
 
 
@@ -188,7 +230,7 @@ class MsgpackFramer:
         return [*values, Unreadable(detail, _salvage_msgpack(self._pending))]
 
 
-def _salvage_msgpack(data: bytearray | memoryview) -> dict[str, Any]:
+def _salvage_msgpack(data: bytes | bytearray | memoryview) -> dict[str, Any]:
     """The leading fields of a map that is cut short."""
     unpacker, fields = msgpack.Unpacker(max_buffer_size=4096), {}
     unpacker.feed(data[:4096])

@@ -5,6 +5,8 @@ stored. What is admitted waits in ``unsaved`` until the caller has made it durab
 """
 
 from collections.abc import Iterable
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -129,6 +131,10 @@ class Ledger:
         call = Call(
             call_id, content, None, base.id, base.length, tail, generated, fields, carried, sent_as, base.digest
         )
+        if capture.media and start is not None and base.id is not None:
+            inherited = self.calls[base.id].fields.get("media") or []
+            call.media_from_base = len(list(takewhile(bool, map(eq, inherited, capture.media))))
+            fields["media"] = capture.media[call.media_from_base :]
         self._append(call, payload)
         return True
 
@@ -231,6 +237,10 @@ class Ledger:
         if call.base_length is None and call.fields.get("cum_len") not in (None, length):
             return False
         call.base_length, call.length, call.prompt_length = start[1], length, length - call.generated
+        if call.media_from_base:
+            call.fields["media"] = (
+                self.calls[call.base or ""].fields["media"][: call.media_from_base] + call.fields["media"]
+            )
         first = self.calls.get(call.id)
         if first is None:
             call.segment = self.tree.insert(*start, call.tail, call.id)

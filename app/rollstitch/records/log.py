@@ -65,6 +65,7 @@ class Call:
     carried: list[str]  # which of top_logprobs, sampling_mask and routed_experts the payload holds
     sent_as: int | None  # digest of a delta as it was sent; None for a full prompt
     claimed_digest: str | None  # of the base, to be checked when it arrives
+    media_from_base: int = 0  # how many of its leading media spans the entry leaves out
 
     # Known once the entry is replayed.
     index: int = -1  # in the log
@@ -78,8 +79,11 @@ class Call:
 
     def to_entry(self) -> list[Any]:
         tokens = [self.base, self.base_length, self.tail, self.generated]
-        delta = [self.sent_as, self.claimed_digest]
-        return ["capture", self.id, self.content, self.prompt_digest, *tokens, self.fields, self.carried, *delta]
+        delta = [self.sent_as, self.claimed_digest, self.media_from_base]
+        fields = self.fields
+        if self.media_from_base:
+            fields = fields | {"media": fields["media"][self.media_from_base :]}
+        return ["capture", self.id, self.content, self.prompt_digest, *tokens, fields, self.carried, *delta]
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ OptionalField = Literal["top_logprobs", "sampling_mask", "routed_experts", "weig
 Estimator = Literal["mean", "grpo", "rloo"]
 State = Literal["open", "sealed", "retired"]
 ONE_CHAIN_MODES = ("single", "terminal")
-LARGEST_BATCH = 100_000
+LARGEST_BATCH = 65_536
 
 
 def _needle(value: object) -> str | list[int]:

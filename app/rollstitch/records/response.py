@@ -1,5 +1,8 @@
 """A one-chain trajectory as an OpenAI Responses object, with the tokens on the item that carries each call."""
 
+from bisect import bisect_left
+from collections import deque
+from operator import itemgetter
 from typing import Any
 
 from rollstitch.records.arrays import Array
@@ -52,6 +55,7 @@ def _usage(prompt: int, generated: int) -> dict[str, Any]:
 
 def _output(sample: Sample) -> list[dict[str, Any]]:
     carriers = {name: (carrier, carrier.offsets) for name in CARRIER_FIELDS if (carrier := getattr(sample, name))}
+    versions = deque(sample.weight_versions)
     output = []
     for turn in sample.turns:
         status = "incomplete" if turn.finish_reason in ("length", "abort") else "completed"
@@ -64,8 +68,20 @@ def _output(sample: Sample) -> list[dict[str, Any]]:
         }
         if sample.routed_experts is not None:
             items[carrying]["routed_experts"] = sample.routed_experts[: turn.end - 1]
+        items[carrying] |= _circumstances(turn, versions, sample.media)
         output += items
     return output
+
+
+def _circumstances(turn: Turn, versions: deque[dict[str, Any]], media: list[dict[str, Any]]) -> dict[str, Any]:
+    """As they were captured. Takes the turn's own spans off the front of ``versions``."""
+    own = []
+    while versions and versions[0]["end"] <= turn.end:
+        span = versions.popleft()
+        own.append(span | {"start": span["start"] - turn.start, "end": span["end"] - turn.start})
+    seen = media[: bisect_left(media, turn.start, key=itemgetter("offset"))]
+    given = {"temperature": turn.temperature, "weight_versions": own or None, "media": seen or None}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _rows_of(turn: Turn, carrier: Carrier, offsets: Array) -> dict[str, Array]:

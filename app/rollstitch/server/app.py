@@ -7,43 +7,54 @@ from contextlib import asynccontextmanager
 from functools import cache, partial
 
 from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from rollstitch.records.errors import error_for
 from rollstitch.server import health_routes, openapi
+from rollstitch.server.access import Access
+from rollstitch.server.admission import Admission
 from rollstitch.server.push_socket import push_socket
 from rollstitch.server.routing import problem
 from rollstitch.server.settings import MIB, Settings
 from rollstitch.server.table import ROUTES
+from rollstitch.service.retention import expire_old_rollouts
 from rollstitch.service.seal import Sealer
 from rollstitch.service.service import Service
 from rollstitch.store.protocol import Store
 from rollstitch.text.tokenizer import Tokenizer
 
 
-def create_app(settings: Settings, store: Store, sealer: Sealer, tokenizer: Tokenizer | None) -> FastAPI:
+def create_app(
+    settings: Settings, access: Access, store: Store, sealer: Sealer, tokenizer: Tokenizer | None
+) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         # One thread more than the workers can take, so that the lane always has one.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(settings.workers + 1))
-        app.state.settings, app.state.tokenizer = settings, tokenizer
-        app.state.service = service = Service(store, sealer, settings.workers, settings.cache_mb * MIB)
-        watcher = asyncio.create_task(health_routes.watch_event_loop(service))
+        state = app.state
+        state.settings, state.access, state.tokenizer = settings, access, tokenizer
+        state.service = service = Service(store, sealer, settings.workers, settings.cache_mb * MIB)
+        state.admission = Admission(service, settings.max_queue, settings.max_buffer_mb * MIB)
+        state.probe = health_routes.Probe(service)
+        chores = [asyncio.create_task(health_routes.watch_event_loop(service))]
+        if settings.retention_hours:
+            chores.append(asyncio.create_task(expire_old_rollouts(service, settings.retention_hours * 3600)))
         yield
-        watcher.cancel()
+        for chore in chores:
+            chore.cancel()
         await service.lane.drained()
         store.close()
 
-    app = FastAPI(title="rollstitch", lifespan=lifespan, docs_url=None, redoc_url=None, redirect_slashes=False)
+    # Plain routes, because bodies are negotiated and streamed, which FastAPI's own parameters cannot do.
+    routes: list[BaseRoute] = [Route(route.path, route.endpoint, methods=[route.method]) for route in ROUTES]
+    routes.append(WebSocketRoute("/v1/captures", push_socket))
+    app = FastAPIOffline(title="rollstitch", routes=routes, lifespan=lifespan, redoc_url=None, redirect_slashes=False)
     app.openapi = cache(partial(openapi.document, ROUTES))  # type: ignore[method-assign]
     app.add_exception_handler(HTTPException, _no_such_route)
-    for route in ROUTES:
-        # Plain routes, because bodies are negotiated and streamed, which FastAPI's own parameters cannot do.
-        app.add_route(route.path, route.endpoint, [route.method], route.handler.__name__)
-    app.router.add_websocket_route("/v1/captures", push_socket)
     return app
 
 

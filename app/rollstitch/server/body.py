@@ -1,5 +1,6 @@
 """A request's body in pieces, inflated if need be, and never more of it than a limit allows."""
 
+import asyncio
 import gzip
 import zlib
 from collections.abc import AsyncIterator
@@ -12,6 +13,7 @@ from rollstitch.records.errors import TooLarge, error_for, shown
 from rollstitch.service.workers import Workers
 
 PIECE_BYTES = 4 * 2**20
+_STALLED_SECONDS = 120
 Piece = tuple[bytes, bool]  # with whether it is the last
 
 
@@ -34,13 +36,18 @@ async def _received(request: Request, limit: int) -> AsyncIterator[Piece]:
     parts: list[bytes] = []
     total = passed_on = 0
     while True:
-        message = await request.receive()
+        try:
+            async with asyncio.timeout(_STALLED_SECONDS if total and length else None):
+                message = await request.receive()
+        except TimeoutError:
+            raise error_for(408, "body_stalled", "the rest of the body did not arrive; send it again") from None
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         parts.append(message.get("body", b""))
         total += len(parts[-1])
         if total > limit:
             raise _too_large(limit)
+        request.app.state.admission.hold(request, len(parts[-1]))
         last = not message.get("more_body", False)
         if last or length is None or total - passed_on >= PIECE_BYTES:
             piece, parts, passed_on = b"".join(parts), [], total
@@ -51,16 +58,29 @@ async def _received(request: Request, limit: int) -> AsyncIterator[Piece]:
 
 async def _inflated(request: Request, limit: int, workers: Workers) -> AsyncIterator[Piece]:
     # gzip's checksum comes last, and damage before it can read as other tokens. So nothing is used until it passes.
+    admission = request.app.state.admission
     with SpooledTemporaryFile(max_size=PIECE_BYTES) as spool:
         async for piece, _ in _received(request, limit):
-            await workers.run(spool.write, piece)
+            await workers.run(_spool, spool, piece)
+            admission.release(request)
         remaining = await workers.run(_inflated_size, spool, limit)
         spool.seek(0)
         with gzip.GzipFile(fileobj=spool, mode="rb") as stream:
             while remaining > PIECE_BYTES:
                 remaining -= PIECE_BYTES
+                admission.hold(request, PIECE_BYTES)
                 yield await workers.run(stream.read, PIECE_BYTES), False
             yield await workers.run(stream.read), True
+
+
+def _spool(spool: IO[bytes], piece: bytes) -> None:
+    try:
+        spool.write(piece)
+        spool.flush()
+    except OSError as error:
+        raise error_for(
+            507, "store_full", f"there is no room to check the gzip body ({error.strerror}); free some"
+        ) from None
 
 
 def _inflated_size(spool: IO[bytes], limit: int) -> int:

@@ -8,6 +8,7 @@ from prometheus_client import generate_latest
 from starlette.responses import Response
 
 from rollstitch.records.errors import Unavailable
+from rollstitch.server.access import OPEN, READ
 from rollstitch.server.exchange import Exchange
 from rollstitch.server.routing import Routes
 from rollstitch.service.service import Service
@@ -21,20 +22,20 @@ class Health:
     status: str = "ok"
 
 
-@routes.add("GET", "/healthz", reply=Health)
+@routes.add("GET", "/healthz", OPEN, reply=Health)
 async def healthz(exchange: Exchange) -> Response:
     """The process is alive."""
     return exchange.reply(Health())
 
 
-@routes.add("GET", "/readyz", reply=Health)
+@routes.add("GET", "/readyz", OPEN, reply=Health)
 async def readyz(exchange: Exchange) -> Response:
     """The store is reachable and writable."""
-    await exchange.service.workers.run(exchange.service.store.probe)
+    await exchange.request.app.state.probe.result()
     return exchange.reply(Health())
 
 
-@routes.add("GET", "/metrics", gives=("text/plain",))
+@routes.add("GET", "/metrics", READ, gives=("text/plain",))
 async def metrics(exchange: Exchange) -> Response:
     """Prometheus text."""
     text = await exchange.service.workers.run(_exposition, exchange.service)
@@ -47,6 +48,19 @@ def _exposition(service: Service) -> bytes:
     except Unavailable:  # the other metrics matter most just then
         service.meters.store_bytes.set(math.nan)
     return generate_latest(service.meters.registry)
+
+
+class Probe:
+    """Tries a write. Anyone may ask, so callers share the one that is under way."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._running: asyncio.Task[None] | None = None
+
+    async def result(self) -> None:
+        if self._running is None or self._running.done():
+            self._running = asyncio.create_task(self._service.workers.run(self._service.store.probe))
+        await asyncio.shield(self._running)
 
 
 async def watch_event_loop(service: Service) -> None:

@@ -44,7 +44,10 @@ def document(routes: Sequence[Route]) -> Schema:
         "openapi": "3.1.0",
         "info": {"title": "rollstitch", "version": version("rollstitch")},
         "paths": paths,
-        "components": {"schemas": writer.components()},
+        "components": {
+            "schemas": writer.components(),
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
     }
 
 
@@ -81,6 +84,8 @@ class _Writer:
             "summary": summary,
             "parameters": self._parameters(route),
         }
+        if route.scopes:  # the empty one stands for a server without tokens
+            operation["security"] = [*({"token": [scope]} for scope in route.scopes), {}]
         if more:
             operation["description"] = more
         if route.body:

@@ -9,6 +9,7 @@ from rollstitch.records import wire
 from rollstitch.records.errors import RollstitchError
 from rollstitch.records.fields import DEFAULT_RUN, checked_id
 from rollstitch.records.framing import MsgpackFramer
+from rollstitch.server.access import PUSH
 from rollstitch.server.settings import MIB
 from rollstitch.service.service import Service
 
@@ -20,12 +21,14 @@ async def push_socket(socket: WebSocket) -> None:
     largest = socket.app.state.settings.max_record_mb * MIB
     latency = service.meters.request_seconds.labels("SOCKET /v1/captures")
     try:
+        socket.app.state.access.check(socket.headers, PUSH)
         run = checked_id("run", socket.query_params.get("run", DEFAULT_RUN))
         await socket.accept()
         while (message := await socket.receive())["type"] == "websocket.receive":
             if (data := message.get("bytes")) is None:
                 await socket.close(_WRONG_KIND_OF_MESSAGE, "send msgpack, in binary messages")
                 return
+            socket.app.state.admission.admit()
             with latency.time():
                 intake = service.intake(run, None)
                 await intake.take(MsgpackFramer(largest), data, last=True)

@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from rollstitch.records import wire
 from rollstitch.records.capture import Capture, Event
-from rollstitch.records.errors import Invalid, validated
+from rollstitch.records.errors import Invalid, TooLarge, validated
 from rollstitch.records.fields import checked_id
 from rollstitch.records.framing import framer_for
 from rollstitch.records.replies import (
@@ -20,10 +20,20 @@ from rollstitch.records.replies import (
     RolloutPage,
     Runs,
 )
-from rollstitch.records.requests import BatchRequest, CaptureQuery, Listing, Opening, RetireRequest, SealRequest, View
+from rollstitch.records.requests import (
+    LARGEST_BATCH,
+    BatchRequest,
+    CaptureQuery,
+    Listing,
+    Opening,
+    RetireRequest,
+    SealRequest,
+    View,
+)
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.records.wire import LazyList, LazyMap
 from rollstitch.server import body
+from rollstitch.server.access import PUSH, READ, TRAIN
 from rollstitch.server.exchange import Exchange
 from rollstitch.server.negotiation import STREAMS, body_type
 from rollstitch.server.routing import Routes, problem_of
@@ -36,13 +46,13 @@ routes = Routes()
 RECORDS = Capture | Event | list[Capture | Event]
 
 
-@routes.add("POST", "/v1/captures", body=RECORDS, takes=STREAMS, reply=IngestReport)
+@routes.add("POST", "/v1/captures", PUSH, body=RECORDS, takes=STREAMS, reply=IngestReport)
 async def push(exchange: Exchange) -> Response:
     """Stores one record, a list or a stream, of any rollouts, and replies once they are durable."""
     return await _ingest(exchange, None)
 
 
-@routes.add("POST", "/v1/rollouts/{rollout_id}/captures", body=RECORDS, takes=STREAMS, reply=IngestReport)
+@routes.add("POST", "/v1/rollouts/{rollout_id}/captures", PUSH, body=RECORDS, takes=STREAMS, reply=IngestReport)
 async def push_to_rollout(exchange: Exchange) -> Response:
     """Stores one record, a list or a stream, of this rollout, and replies once they are durable."""
     return await _ingest(exchange, exchange.key.rollout_id)
@@ -53,7 +63,12 @@ async def _ingest(exchange: Exchange, rollout_id: str | None) -> Response:
     framer = framer_for(body_type(exchange.content_type, STREAMS), settings.max_record_mb * MIB)
     intake = service.intake(exchange.run, rollout_id)
     async for piece, last in body.pieces(exchange.request, settings.max_body_mb * MIB, service.workers):
+        before = intake.count
         await intake.take(framer, piece, last)
+        if intake.has_given_up:
+            break
+        if intake.count > before:  # the framer holds no more than the start of the next record
+            exchange.request.app.state.admission.release(exchange.request)
     return report_of(exchange, intake)
 
 
@@ -65,14 +80,14 @@ def report_of(exchange: Exchange, intake: Intake) -> Response:
     return exchange.reply(vars(report) | vars(problem), intake.status)
 
 
-@routes.add("POST", "/v1/rollouts/{rollout_id}/seal", body=SealRequest, reply=Trajectory)
+@routes.add("POST", "/v1/rollouts/{rollout_id}/seal", TRAIN, body=SealRequest, reply=Trajectory)
 async def seal(exchange: Exchange) -> Response:
     """Freezes the rollout and returns its trajectory. Masking is an answer, not an error."""
     snapshot = await exchange.service.seal(exchange.key, await exchange.document(SealRequest))
     return await exchange.stream(partial(exchange.service.delivery.one, snapshot))
 
 
-@routes.add("POST", "/v1/batches", body=BatchRequest, reply=Batch)
+@routes.add("POST", "/v1/batches", TRAIN, body=BatchRequest, reply=Batch)
 async def seal_batch(exchange: Exchange) -> Response:
     """Seals many rollouts and streams their trajectories in the order asked."""
     request = await exchange.document(BatchRequest)
@@ -81,14 +96,14 @@ async def seal_batch(exchange: Exchange) -> Response:
     return await exchange.stream(lambda: LazyMap(trajectories=LazyList(len(snapshots), trajectories)))
 
 
-@routes.add("POST", "/v1/retire", body=RetireRequest, reply=Retired)
+@routes.add("POST", "/v1/retire", TRAIN, body=RetireRequest, reply=Retired)
 async def retire(exchange: Exchange) -> Response:
     """Frees the arrays of exactly the snapshots that were consumed. The public records stay."""
     request = await exchange.document(RetireRequest)
     return exchange.reply(Retired(await exchange.service.retire(exchange.run, request.rollouts)))
 
 
-@routes.add("POST", "/v1/rollouts", body=Opening | list[Opening], reply=Opened | list[Opened])
+@routes.add("POST", "/v1/rollouts", TRAIN, body=Opening | list[Opening], reply=Opened | list[Opened])
 async def open_rollouts(exchange: Exchange) -> Response:
     """Opens one rollout or a list. A higher attempt discards the earlier one."""
     openings = await exchange.read(_openings)
@@ -100,6 +115,8 @@ async def open_rollouts(exchange: Exchange) -> Response:
 def _openings(value: Any) -> Opening | list[Opening]:
     if not isinstance(value, list):
         return validated(Opening, value)
+    if len(value) > LARGEST_BATCH:
+        raise TooLarge("body_too_large", f"the list has {len(value)} items; open at most {LARGEST_BATCH} at once")
     openings: list[Opening] = []
     try:
         openings.extend(validated(Opening, each) for each in value)
@@ -108,14 +125,21 @@ def _openings(value: Any) -> Opening | list[Opening]:
     return openings
 
 
-@routes.add("GET", "/v1/rollouts/{rollout_id}/trajectory", query=View, reply=Trajectory)
+@routes.add("GET", "/v1/rollouts/{rollout_id}/trajectory", READ, query=View, reply=Trajectory)
 async def get_trajectory(exchange: Exchange) -> Response:
     """A sealed rollout again, in any view."""
     snapshot = await exchange.service.look(exchange.key, exchange.query(View))
     return await exchange.stream(partial(exchange.service.delivery.one, snapshot))
 
 
-@routes.add("GET", "/v1/rollouts/{rollout_id}/captures", query=CaptureQuery, reply=list[Capture | Event], gives=STREAMS)
+@routes.add(
+    "GET",
+    "/v1/rollouts/{rollout_id}/captures",
+    PUSH + READ,
+    query=CaptureQuery,
+    reply=list[Capture | Event],
+    gives=STREAMS,
+)
 async def get_captures(exchange: Exchange) -> Response:
     """The stored records, as a stream that can be pushed again.
 
@@ -132,13 +156,13 @@ async def get_captures(exchange: Exchange) -> Response:
     )
 
 
-@routes.add("GET", "/v1/rollouts", query=Listing, reply=RolloutPage)
+@routes.add("GET", "/v1/rollouts", READ, query=Listing, reply=RolloutPage)
 async def get_rollouts(exchange: Exchange) -> Response:
     """A page of the run's rollouts."""
     return await exchange.stream(partial(list_rollouts, exchange.service.store, exchange.run, exchange.query(Listing)))
 
 
-@routes.add("GET", "/v1/rollouts/{rollout_id}", reply=PublicRecord)
+@routes.add("GET", "/v1/rollouts/{rollout_id}", READ, reply=PublicRecord)
 async def get_rollout(exchange: Exchange) -> Response:
     """The rollout's public record. It holds no token-level arrays, and outlives them."""
     record = await exchange.service.public_record(exchange.key)
@@ -151,19 +175,19 @@ async def get_rollout(exchange: Exchange) -> Response:
     return await exchange.stream(in_words)
 
 
-@routes.add("DELETE", "/v1/rollouts/{rollout_id}", reply=Deleted)
+@routes.add("DELETE", "/v1/rollouts/{rollout_id}", TRAIN, reply=Deleted)
 async def delete_rollout(exchange: Exchange) -> Response:
     """Forgets the rollout, so that its id can be used again. Safe to repeat."""
     return exchange.reply(Deleted(await exchange.service.delete([exchange.key])))
 
 
-@routes.add("GET", "/v1/runs", reply=Runs)
+@routes.add("GET", "/v1/runs", READ, reply=Runs)
 async def get_runs(exchange: Exchange) -> Response:
     """Every run in the store."""
     return exchange.reply(await exchange.service.runs())
 
 
-@routes.add("DELETE", "/v1/runs/{name}", reply=Deleted)
+@routes.add("DELETE", "/v1/runs/{name}", TRAIN, reply=Deleted)
 async def delete_run(exchange: Exchange) -> Response:
     """Forgets every rollout of the run."""
     run = checked_id("the URL's run", exchange.request.path_params["name"])

@@ -14,6 +14,7 @@ from starlette.responses import Response
 from rollstitch.records import wire
 from rollstitch.records.errors import RollstitchError, error_for
 from rollstitch.records.replies import Problem
+from rollstitch.server.access import TRAIN
 from rollstitch.server.exchange import Exchange
 from rollstitch.server.negotiation import DOCUMENTS
 
@@ -27,6 +28,7 @@ class Route:
     method: str
     path: str
     handler: Handler
+    scopes: tuple[str, ...]  # a caller needs one of them
     reply: Any = None
     body: Any = None
     query: type[BaseModel] | None = None
@@ -35,7 +37,11 @@ class Route:
 
     async def endpoint(self, request: Request) -> Response:
         started = time.perf_counter()
+        state = request.app.state
         try:
+            state.access.check(request.headers, self.scopes)
+            if self.path.startswith("/v1/"):
+                state.admission.admit()
             response = await self.handler(Exchange(request, self.query, self.gives if self.reply else ()))
         except RollstitchError as error:
             response = problem(error)
@@ -44,16 +50,20 @@ class Route:
         except Exception:
             logger.exception("a request failed", extra={"route": self.path})
             response = problem(RollstitchError("internal_error", "the server failed; its log has the cause"))
-        meters, name = request.app.state.service.meters, f"{self.method} {self.path}"
+        finally:
+            state.admission.release(request)
+        meters, name = state.service.meters, f"{self.method} {self.path}"
         meters.request_seconds.labels(name).observe(time.perf_counter() - started)
         meters.requests.labels(name, response.status_code).inc()
         return response
 
 
 class Routes(list[Route]):
-    def add(self, method: str, path: str, **declaration: Any) -> Callable[[Handler], Handler]:
+    def add(
+        self, method: str, path: str, scopes: tuple[str, ...] = TRAIN, **declaration: Any
+    ) -> Callable[[Handler], Handler]:
         def register(handler: Handler) -> Handler:
-            self.append(Route(method, path, handler, **declaration))
+            self.append(Route(method, path, handler, scopes, **declaration))
             return handler
 
         return register
@@ -66,6 +76,8 @@ def problem_of(status: int, code: str, detail: str) -> Problem:
 
 
 def problem(error: RollstitchError) -> Response:
-    headers = {"Retry-After": "1"} if error.status in (429, 503, 507) else None
+    headers = {"Retry-After": "1"} if error.status in (429, 503, 507) else {}
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
     document = wire.dumps(problem_of(error.status, error.code, error.detail))
     return Response(document, error.status, headers, PROBLEM_TYPE)

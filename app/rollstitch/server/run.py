@@ -1,65 +1,92 @@
 """Opens the store and serves it until the process is told to stop."""
 
+import logging
 import socket
-from pathlib import Path
+from types import FrameType
 
 import orjson
 import uvicorn
+from fastapi import FastAPI
 
 from rollstitch.records.errors import Invalid, validated
 from rollstitch.records.requests import Facts
 from rollstitch.records.wire import LARGEST_SOCKET_MESSAGE
+from rollstitch.server.access import Access
 from rollstitch.server.app import create_app
+from rollstitch.server.logs import log_as_json
 from rollstitch.server.settings import Settings
 from rollstitch.server.tuning import tune_process
+from rollstitch.service.limits import Limits
 from rollstitch.service.seal import Sealer
+from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import UnusableStore
-from rollstitch.store.sqlite import SqliteStore
 from rollstitch.text.tokenizer import Tokenizer
+
+_GRACE_SECONDS = 25
+logger = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> None:
     """Raises `RollstitchError` if it cannot start."""
+    log_as_json(settings.log_level)
+    access = Access(settings)
     tokenizer = Tokenizer.load(settings.tokenizer) if settings.tokenizer else None
-    sealer = _sealer(settings.exclude, tokenizer)
+    sealer = _sealer(settings, tokenizer)
     listener = _listen(settings.host, settings.port)
     try:
-        store = SqliteStore(Path(settings.store).expanduser())
+        store = open_store(settings.store, settings.waive_durability)
     except UnusableStore as error:
         raise Invalid("unusable_store", str(error)) from None
-    app = create_app(settings, store, sealer, tokenizer)
-    config = uvicorn.Config(
-        app,
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=75,
-        ws_max_size=LARGEST_SOCKET_MESSAGE,
-        ws_per_message_deflate=False,
-    )
+    server = _Server(create_app(settings, access, store, sealer, tokenizer))
     tune_process()
     host, port = listener.getsockname()[:2]
-    print(f"rollstitch is listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
-    uvicorn.Server(config).run([listener])
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    logger.info("started", extra={"url": url, "store_id": store.store_id})
+    if settings.waive_durability:
+        logger.warning("durability is waived, so acknowledged records may be lost")
+    print(f"rollstitch is listening on {url}", flush=True)
+    server.run([listener])
+    logger.info("stopped")
 
 
-def _sealer(exclude: str | None, tokenizer: Tokenizer | None) -> Sealer:
+class _Server(uvicorn.Server):
+    def __init__(self, app: FastAPI) -> None:
+        self._app = app
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+            ws_max_size=LARGEST_SOCKET_MESSAGE,
+            ws_per_message_deflate=False,
+        )
+        super().__init__(config)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A first signal lets requests finish, and the process ends with 0. A second does not wait."""
+        self.force_exit, self.should_exit = self.should_exit, True
+        if service := getattr(self._app.state, "service", None):
+            service.is_stopping = True
+
+
+def _sealer(settings: Settings, tokenizer: Tokenizer | None) -> Sealer:
     try:
-        defaults = validated(Facts, {"exclude": None if exclude is None else orjson.loads(exclude)})
+        defaults = validated(Facts, {"exclude": None if settings.exclude is None else orjson.loads(settings.exclude)})
     except orjson.JSONDecodeError as error:
         raise Invalid("invalid_setting", f"--exclude is not JSON ({error}); give an object, in single quotes") from None
-    sealer = Sealer(defaults.exclude, tokenizer.decode if tokenizer else None)
+    limits = Limits(**settings.model_dump(include=set(Limits.__slots__)))
+    sealer = Sealer(limits, defaults.exclude, tokenizer.decode if tokenizer else None)
     sealer.check(defaults)
     return sealer
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
-        )
+        return socket.create_server((host, port), family=family, backlog=4096)
     except OSError as error:
-        raise Invalid(
-            "cannot_listen", f"cannot listen on {host}:{port} ({error.strerror}); choose another --port"
-        ) from None
+        detail = f"cannot listen on {host}:{port} ({error.strerror}); choose another --host or --port"
+        raise Invalid("cannot_listen", detail) from None

@@ -10,6 +10,7 @@ import orjson
 from rollstitch.records import log
 from rollstitch.records.errors import Conflict, shown
 from rollstitch.records.requests import FIXED_FACTS, Mode, OptionalField, State, View
+from rollstitch.records.trajectory import Metrics
 from rollstitch.store.protocol import Filing
 
 
@@ -42,6 +43,20 @@ class Head:
     @property
     def view(self) -> View:
         return View(mode=self.mode or "single", format="samples", require=self.require)
+
+    def standing(self) -> dict[str, int]:
+        """What the rollout adds to its run's totals."""
+        if self.metrics is None:
+            return {"open": 1}
+        metrics = Metrics(*self.metrics)
+        return {
+            "sealed": 1,
+            "retired": self.state == "retired",
+            "masked": bool(self.mask_codes),
+            "tokens_sealed": metrics.generated_tokens_captured,
+            "tokens_delivered": metrics.generated_tokens_delivered,
+            **{f"reason:{code}": 1 for code in self.mask_codes},
+        }
 
     def filing(self) -> Filing:
         labels = [label("state", self.state), *(label("mask_reason", code) for code in self.mask_codes)]

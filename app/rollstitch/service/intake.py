@@ -1,7 +1,8 @@
 """One request's records on their way into the store, in batches, with one report for them all."""
 
+import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from rollstitch.records.capture import BadRecord, Capture, Event, Record, bad_record, read_record
@@ -10,27 +11,40 @@ from rollstitch.records.framing import Framer
 from rollstitch.records.replies import IngestReport, Rejection
 from rollstitch.service import steps
 from rollstitch.service.lane import Lane, Steps
+from rollstitch.service.limits import Limits
 from rollstitch.service.meters import Meters
 from rollstitch.service.workers import Workers
 from rollstitch.store.protocol import Key
 
 _DECODED_IN_THE_LANE = 2**20  # bytes; more would hold up other requests' commits
+_FRAMED_AT_ONCE = 2**17  # bytes, so that a stream of rubbish is given up before it is all decoded
+_MOST_REJECTIONS = 10_000
+logger = logging.getLogger(__name__)
 
 
 class Intake:
-    def __init__(self, lane: Lane, workers: Workers, meters: Meters, run: str, rollout_id: str | None) -> None:
-        self._lane, self._workers, self._meters = lane, workers, meters
+    def __init__(
+        self, lane: Lane, workers: Workers, meters: Meters, limits: Limits, run: str, rollout_id: str | None
+    ) -> None:
+        self._lane, self._workers, self._meters, self._limits = lane, workers, meters, limits
         self._run, self._rollout_id = run, rollout_id
-        self._count = self._bytes = 0
+        self._bytes = 0
         self._records: list[Record] = []  # of the batch under way
         self._places: dict[str, list[int]] = {}  # of each rollout's records in it
+        self.count = 0
         self.report = IngestReport()
         self.status = 200
+        self.has_given_up = False
 
     async def take(self, framer: Framer, data: bytes, last: bool) -> None:
         """Returns once the records that ``data`` completes are durable, or refused."""
+
+        def values() -> Iterator[object]:
+            for at in range(0, len(data) or 1, _FRAMED_AT_ONCE):
+                yield from framer.feed(data[at : at + _FRAMED_AT_ONCE], last and at + _FRAMED_AT_ONCE >= len(data))
+
         self._bytes += len(data)
-        await self.store(partial(framer.feed, data, last), is_large=self._bytes > _DECODED_IN_THE_LANE)
+        await self.store(values, is_large=self._bytes > _DECODED_IN_THE_LANE)
 
     async def store(self, decode: Callable[[], Iterable[object]], is_large: bool) -> None:
         prepare = partial(self._prepare, decode)
@@ -39,21 +53,36 @@ class Intake:
         for places, own in zip(self._places.values(), results, strict=True):
             outcomes.update(zip(places, own if isinstance(own, list) else [own] * len(places), strict=True))
         self._tally(self._records, outcomes)
-        self._count += len(self._records)
+        self.count += len(self._records)
 
     def _prepare(self, decode: Callable[[], Iterable[object]]) -> Steps[list[bool | RollstitchError]]:
-        records = self._records = [self._read_one(value) for value in decode()]
+        records = self._records = list(self._read_all(decode()))
         self._places = {}
         for place, record in enumerate(records):
             if record.rollout_id is not None and (record.model_call_id is not None or isinstance(record, Event)):
                 self._places.setdefault(record.rollout_id, []).append(place)
         return [
-            (Key(self._run, rollout_id), partial(steps.ingest, [records[place] for place in places]))
+            (Key(self._run, rollout_id), partial(steps.ingest, self._limits, [records[place] for place in places]))
             for rollout_id, places in self._places.items()
         ]
 
+    def _read_all(self, values: Iterable[object]) -> Iterator[Record]:
+        rejections = len(self.report.rejected)
+        for value in values:
+            if rejections >= _MOST_REJECTIONS:
+                self.has_given_up = True
+                detail = (
+                    f"{rejections} records were refused, so this one and the rest were not read; fix those, and resend"
+                )
+                yield BadRecord("too_many_rejections", detail)
+                return
+            yield (record := self._read_one(value))
+            rejections += isinstance(record, BadRecord)
+
     def _read_one(self, value: object) -> Record:
         record = read_record(value)
+        if isinstance(record, Capture) and (fault := self._limits.fault_in(record)):
+            record = bad_record(record, "record_too_large", fault)
         if self._rollout_id is None or record.rollout_id == self._rollout_id:
             return record
         if isinstance(record, BadRecord):
@@ -74,7 +103,7 @@ class Intake:
                 self.report.duplicates += 1
                 name = "duplicate"
             else:
-                self._reject(self._count + place, record, outcome)
+                self._reject(self.count + place, record, outcome)
                 name = outcome.code
             tally[type(record) is Event, name] += 1
         for (is_event, name), count in tally.items():
@@ -86,5 +115,7 @@ class Intake:
             record.rollout_id or record.model_call_id
         )
         detail = f"record {index}{ids}: {error.detail}"
+        if not self.report.rejected and error.code != "base_unknown":
+            logger.info("refused a record", extra={"run": self._run, "code": error.code, "detail": detail})
         self.report.rejected.append(Rejection(index, record.rollout_id, record.model_call_id, error.code, detail))
         self.status = max(self.status, 422 if isinstance(error, Invalid) else 409)

@@ -7,7 +7,7 @@ rollout run again, so a step must change nothing but its rollout.
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -98,9 +98,7 @@ class Lane:
                 else:
                     raise Unavailable("store_contended", "other servers keep changing this rollout; send this again")
             except Exception as error:
-                failure = _as_failure(error)
-                for slot, _step in (each for slots in pending.values() for each in slots):
-                    results[slot] = failure
+                _fail(pending.values(), error, results)
         return results
 
     def _try(self, pending: _Slots, results: list[Any]) -> _Slots:
@@ -118,15 +116,25 @@ class Lane:
                     changes.append(change)
                 sound.append(rollout)
             except Exception as error:
-                failure = _as_failure(error)
-                for slot, _ in pending[rollout.key]:
-                    results[slot] = failure
-        applied = self._store.commit(changes) if changes else []
-        stale = {change.key: pending[change.key] for change, landed in zip(changes, applied, strict=True) if not landed}
+                _fail([pending[rollout.key]], error, results)
+        unsaved = {change.key: pending[change.key] for change in changes}
+        try:
+            applied = self._store.commit(changes) if changes else []
+            unsaved = stale = {key: slots for (key, slots), ok in zip(unsaved.items(), applied, strict=True) if not ok}
+        except Unavailable as error:  # what only read is still answered, as on a full disk
+            _fail(unsaved.values(), error, results)
+            stale = {}
         for rollout in sound:
-            if rollout.head and rollout.head.state != "retired" and rollout.key not in stale:
+            if rollout.head and rollout.head.state != "retired" and rollout.key not in unsaved:
                 self._cache[rollout.key] = rollout
         return stale
+
+
+def _fail(failed: Iterable[list[tuple[int, Step[Any]]]], error: Exception, results: list[Any]) -> None:
+    failure = _as_failure(error)
+    for slots in failed:
+        for slot, _ in slots:
+            results[slot] = failure
 
 
 def _steps_of(job: _Job) -> Steps[Any] | RollstitchError:
@@ -145,7 +153,7 @@ def _attempt(step: Step[Result], rollout: Rollout) -> Result | RollstitchError:
 
 def _as_failure(error: Exception) -> RollstitchError:
     if isinstance(error, Unavailable):
-        logger.warning("the store is unavailable: %s", error.detail)
+        logger.warning("the store is unavailable", extra={"code": error.code, "detail": error.detail})
         return error
     logger.error("a step failed", exc_info=error)
     return RollstitchError("internal_error", "the server failed; its log has the cause")

@@ -26,7 +26,7 @@ _new_epoch, _microseconds = _RisingClock(1), _RisingClock(1000)
 
 
 class Rollout:
-    __slots__ = ("_head_changed", "_record", "epoch", "head", "key", "ledger", "seen")
+    __slots__ = ("_head_changed", "_record", "_standing", "epoch", "head", "key", "ledger", "seen")
 
     def __init__(self, key: Key) -> None:
         self.key = key
@@ -36,6 +36,7 @@ class Rollout:
         self.ledger = Ledger()
         self._head_changed = False
         self._record: bytes | None = None
+        self._standing: dict[str, int] = {}  # as the store has it
 
     @property
     def size(self) -> int:
@@ -51,7 +52,9 @@ class Rollout:
         if stored and self.head:
             self.ledger.replay(stored.entries)
             self.ledger.frozen = self.head.state != "open"
+            self.ledger.retired = self.head.state == "retired"
             self.ledger.corrupt |= self.head.damaged
+        self._standing = self.head.standing() if self.head else {}
         self.seen = Seen(epoch, revision, len(self.ledger.entries))
 
     def existing(self) -> Head:
@@ -92,7 +95,20 @@ class Rollout:
             return None
         self.ledger.unsaved = []
         self.seen = Seen(self.epoch, seen.revision + 1, len(self.ledger.entries)) if self.epoch else Seen()
-        return Change(self.key, seen, self.epoch, rows, filing, record)
+        change = Change(self.key, seen, self.epoch, rows, filing, record)
+        if filing or not self.head:
+            self._count_standing(change)
+        if calls := sum([row.payload is not None for row in rows]):
+            change.activity["calls"] = calls
+        return change
+
+    def _count_standing(self, change: Change) -> None:
+        before, after = self._standing, self.head.standing() if self.head else {}
+        self._standing = after
+        change.totals = {name: d for name in before | after if (d := after.get(name, 0) - before.get(name, 0))}
+        # Discarding a sealed rollout lowers the totals, but does not undo the history of its seal.
+        is_history = "sealed" in after
+        change.activity = {name: amount for name, amount in change.totals.items() if is_history or name == "open"}
 
 
 def not_found(key: Key) -> NotFound:

@@ -7,12 +7,13 @@ from typing import Any
 
 from rollstitch.assembly.deliver import Identity
 from rollstitch.assembly.exclusion import Decode, check_searchable, combined, excluded_calls
-from rollstitch.assembly.verdict import Verdict, is_waiting, judge
-from rollstitch.records.errors import Conflict
+from rollstitch.assembly.verdict import Verdict, is_waiting, judge, refusal
+from rollstitch.records.errors import Conflict, RollstitchError
 from rollstitch.records.replies import PublicRecord
 from rollstitch.records.requests import FIXED_FACTS, Exclude, Facts, Sealing, View, stated_facts
 from rollstitch.records.trajectory import MaskReason
 from rollstitch.service.head import Head
+from rollstitch.service.limits import Limits
 from rollstitch.service.public import details_of, note_verdict, public_record, publish
 from rollstitch.service.rollout import Rollout
 from rollstitch.service.steps import add_facts
@@ -35,6 +36,7 @@ class Snapshot:
 
 @dataclass(frozen=True, slots=True)
 class Sealer:
+    limits: Limits
     default_exclude: Exclude | None
     decode: Decode | None
 
@@ -55,21 +57,32 @@ class Sealer:
             return self.look(sealing, rollout)
 
         excluded = self._excluded(rollout, facts.exclude)
+        verdict = self._judged(rollout, facts, sealing, excluded)
         head = rollout.head or rollout.start(head.attempt)
         head.state, head.facts, head.excluded = "sealed", known, excluded
         head.snapshot_id, head.version, head.sealed_at = os.urandom(16).hex(), 1, time.time()
         head.mode, head.require = sealing.mode, sorted(set(sealing.require))
         rollout.ledger.frozen = True
-        verdict = judge(rollout.ledger, facts, sealing, excluded)
         publish(rollout, verdict)
         return Snapshot(rollout.key, rollout.epoch, _identity(rollout, head), verdict, is_first=True, is_published=True)
+
+    def seal_or_mask(self, facts: Facts, sealing: Sealing, deadline: float, rollout: Rollout) -> Snapshot | None:
+        """In a batch, a refusal is a masked trajectory, which keeps its place and its group."""
+        try:
+            return self.seal(facts, sealing, deadline, rollout)
+        except RollstitchError as error:
+            head = rollout.head or Head(facts.attempt or 0, 0)
+            identity = Identity(rollout.key.rollout_id, head.attempt, None, 0, stated_facts(facts) | head.facts)
+            return Snapshot(rollout.key, 0, identity, refusal(sealing, MaskReason(error.code, [], error.detail)))
 
     def look(self, view: View, rollout: Rollout) -> Snapshot:
         head = rollout.with_arrays()
         if head.state == "open":
             detail = f"rollout {rollout.key.rollout_id} is not sealed; seal it, with dry_run to leave it open"
             raise Conflict("rollout_open", detail)
-        verdict = judge(rollout.ledger, Facts(**head.facts), view, head.excluded)
+        if rollout.ledger.corrupt and "store_corrupt" not in head.mask_codes:
+            publish(rollout)
+        verdict = self._judged(rollout, Facts(**head.facts), view, head.excluded)
         is_published = (view.mode, sorted(set(view.require))) == (head.mode, head.require)
         return Snapshot(rollout.key, rollout.epoch, _identity(rollout, head), verdict, is_published=is_published)
 
@@ -92,7 +105,12 @@ class Sealer:
         # Other facts make another trajectory, which must not be able to retire the snapshot.
         snapshot_id, version = (head.snapshot_id, head.version) if is_as_sealed else (None, 0)
         identity = Identity(rollout.key.rollout_id, head.attempt, snapshot_id, version, facts)
-        return Snapshot(rollout.key, rollout.epoch, identity, judge(rollout.ledger, Facts(**facts), view, excluded))
+        return Snapshot(rollout.key, rollout.epoch, identity, self._judged(rollout, Facts(**facts), view, excluded))
+
+    def _judged(self, rollout: Rollout, facts: Facts, view: View, excluded: list[str]) -> Verdict:
+        verdict = judge(rollout.ledger, facts, view, excluded)
+        self.limits.require_deliverable(verdict)
+        return verdict
 
     def _excluded(self, rollout: Rollout, exclude: Exclude | None) -> list[str]:
         if not exclude and not self.default_exclude:

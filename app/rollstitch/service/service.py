@@ -1,15 +1,15 @@
 """The service's operations. Each hands its steps to the lane, and its heavy work to the workers."""
 
 import asyncio
+import logging
+import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from rollstitch.assembly.deliver import Identity
-from rollstitch.assembly.verdict import refusal
-from rollstitch.records.errors import Invalid, RollstitchError, error_for, shown
+from rollstitch.records.errors import Invalid, RollstitchError, Unavailable, error_for, shown
 from rollstitch.records.replies import Opened, PublicRecord, Run, Runs
 from rollstitch.records.requests import (
     BatchRequest,
@@ -21,7 +21,6 @@ from rollstitch.records.requests import (
     SealRequest,
     Selection,
     View,
-    stated_facts,
 )
 from rollstitch.records.trajectory import MaskReason
 from rollstitch.service import steps
@@ -39,6 +38,9 @@ from rollstitch.service.workers import Workers
 from rollstitch.store.protocol import Key, Store
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
+_CLOCK_SKEW = 60  # seconds, between servers that share a store
+_DELETED_AT_ONCE = 128
+logger = logging.getLogger(__name__)
 
 
 class Service:
@@ -49,6 +51,7 @@ class Service:
         self.meters = Meters()
         self.delivery = Delivery(store, self._report_late_reason)
         self.sealer = sealer
+        self.is_stopping = False
         self._loop = asyncio.get_running_loop()
         self.meters.queue_depth.labels("commit").set_function(lambda: self.lane.depth)
         self.meters.queue_depth.labels("workers").set_function(lambda: self.workers.depth)
@@ -63,28 +66,23 @@ class Service:
         return opened
 
     def intake(self, run: str, rollout_id: str | None) -> Intake:
-        return Intake(self.lane, self.workers, self.meters, run, rollout_id)
+        return Intake(self.lane, self.workers, self.meters, self.sealer.limits, run, rollout_id)
 
     async def seal(self, key: Key, request: SealRequest) -> Snapshot:
-        (result,) = await self._seal_all([(key, request)], request)
-        if isinstance(result, RollstitchError):
-            raise result
-        return result
+        (snapshot,) = await self._seal_all(self.sealer.seal, [(key, request)], request)
+        return snapshot
 
     async def seal_batch(self, run: str, request: BatchRequest) -> list[Snapshot]:
         asked = [(Key(run, item.rollout_id), item) for item in request.rollouts]
         if request.group_size is not None:
             await self._require_whole_groups(asked, request.group_size)
-        return [
-            _refused(key, facts, request, result) if isinstance(result, RollstitchError) else result
-            for (key, facts), result in zip(asked, await self._seal_all(asked, request), strict=True)
-        ]
+        return await self._seal_all(self.sealer.seal_or_mask, asked, request)
 
     async def look(self, key: Key, view: View) -> Snapshot:
         return await self.lane.run(key, partial(self.sealer.look, view))
 
     async def records(self, key: Key, query: CaptureQuery) -> tuple[Excerpt, Iterator[dict[str, Any]]]:
-        found = await self.lane.run(key, partial(excerpt, query))
+        found = await self.lane.run(key, partial(excerpt, self.sealer.limits, query))
         return found, found.records(partial(self.delivery.payloads, key, found.epoch))
 
     async def public_record(self, key: Key) -> PublicRecord:
@@ -100,39 +98,53 @@ class Service:
         work = [(Key(run, each.rollout_id), partial(steps.retire, each)) for each in consumed]
         return [result is True for result in await self.lane.run_all(work)]
 
-    async def delete(self, keys: list[Key]) -> int:
-        return (await self.lane.run_all([(key, steps.delete) for key in keys])).count(True)
+    async def delete(self, keys: list[Key], opened_before: float = math.inf) -> int:
+        return (await self.lane.run_all([(key, partial(steps.delete, opened_before)) for key in keys])).count(True)
 
-    async def delete_run(self, run: str) -> int:
-        # Only what is there now, so that a writer which keeps opening rollouts cannot keep this going.
-        found = pages(self.store, scan_for(run, Selection(until=time.time() + 1)))
+    async def delete_run(self, run: str, opened_before: float | None = None) -> int:
+        # By default only what is there now, so that a writer which keeps opening rollouts cannot keep this going.
+        until = time.time() + _CLOCK_SKEW if opened_before is None else opened_before
+        found = pages(self.store, scan_for(run, Selection(until=until), _DELETED_AT_ONCE))
         deleted = 0
         while page := await self.workers.run(next, found, None):
-            deleted += await self.delete([Key(run, each.rollout_id) for each in page])
+            deleted += await self.delete([Key(run, each.rollout_id) for each in page], until)
         return deleted
 
     async def runs(self) -> Runs:
         counts = await self.workers.run(self.store.runs)
         return Runs(self.store.store_id, [Run(*each) for each in sorted(counts.items())])
 
-    async def _seal_all(self, asked: Sequence[tuple[Key, Facts]], sealing: Sealing) -> list[Snapshot | RollstitchError]:
+    async def _seal_all(
+        self, step: Callable[..., Snapshot | None], asked: Sequence[tuple[Key, Facts]], sealing: Sealing
+    ) -> list[Snapshot]:
         for _, facts in asked:
             self.sealer.check(facts)
         deadline, pause = time.monotonic() + sealing.wait_seconds, _FIRST_PAUSE
-        sealed: dict[Key, Snapshot | RollstitchError] = {}
+        sealed: dict[Key, Snapshot] = {}
         waiting = asked
         while True:
-            work = [(key, partial(self.sealer.seal, facts, sealing, deadline)) for key, facts in waiting]
-            results = await self.lane.run_all(work)
-            sealed.update(
-                (key, result) for (key, _), result in zip(waiting, results, strict=True) if result is not None
+            results = await self.lane.run_all(
+                [(key, partial(step, facts, sealing, deadline)) for key, facts in waiting]
             )
-            self.meters.count_seals(each.verdict for each in results if isinstance(each, Snapshot) and each.is_first)
+            for result in results:
+                if isinstance(result, RollstitchError):
+                    raise result
+                if result is not None:
+                    sealed[result.key] = result
+            self._observe([each for each in results if isinstance(each, Snapshot) and each.is_first])
             if not (waiting := [each for each in waiting if each[0] not in sealed]):
                 return [sealed[key] for key, _ in asked]
+            if self.is_stopping:  # sealing now would mask the rollout for a call that may yet arrive
+                raise Unavailable("stopping", "the server is stopping; send this again")
             # Polling, because the awaited call may land on another server.
             await asyncio.sleep(min(pause, max(deadline - time.monotonic(), 0)))
             pause = min(pause * 2, _LONGEST_PAUSE)
+
+    def _observe(self, first_seals: list[Snapshot]) -> None:
+        self.meters.count_seals(snapshot.verdict for snapshot in first_seals)
+        for snapshot in first_seals:
+            if reasons := snapshot.verdict.reasons:
+                logger.info("masked", extra=snapshot.key._asdict() | {"codes": [why.code for why in reasons]})
 
     async def _require_whole_groups(self, asked: Sequence[tuple[Key, Facts]], size: int) -> None:
         def group_of(facts: Facts, rollout: Rollout) -> str | None:
@@ -154,8 +166,3 @@ class Service:
         amendment = self.lane.run(snapshot.key, partial(add_late_reason, snapshot.epoch, late))
         if asyncio.run_coroutine_threadsafe(amendment, self._loop).result():
             self.meters.mask_reasons.labels(late.code).inc()
-
-
-def _refused(key: Key, facts: Facts, view: View, error: RollstitchError) -> Snapshot:
-    identity = Identity(key.rollout_id, facts.attempt or 0, None, 0, stated_facts(facts))
-    return Snapshot(key, 0, identity, refusal(view, MaskReason(error.code, [], error.detail)))

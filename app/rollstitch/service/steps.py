@@ -8,6 +8,7 @@ from rollstitch.records.errors import Conflict, Invalid, RollstitchError
 from rollstitch.records.replies import Opened
 from rollstitch.records.requests import Opening, Retirement, stated_facts
 from rollstitch.service.head import Head
+from rollstitch.service.limits import Limits
 from rollstitch.service.public import publish
 from rollstitch.service.rollout import Rollout
 
@@ -32,7 +33,7 @@ def add_facts(rollout: Rollout, head: Head, facts: dict[str, object]) -> None:
         rollout.save_head()
 
 
-def ingest(records: list[Record], rollout: Rollout) -> list[bool | RollstitchError]:
+def ingest(limits: Limits, records: list[Record], rollout: Rollout) -> list[bool | RollstitchError]:
     """For each record: True if it is new, False if it changes nothing, or why it is refused."""
     length = len(rollout.ledger.entries)
     outcomes: list[bool | RollstitchError] = []
@@ -43,6 +44,7 @@ def ingest(records: list[Record], rollout: Rollout) -> list[bool | RollstitchErr
                 if isinstance(record, BadRecord):
                     raise Invalid(record.code, record.detail)
                 head.check_attempt(record.attempt)
+            limits.require_room(rollout.ledger, record)
             outcomes.append(rollout.ledger.admit(record))
         except RollstitchError as refusal:
             outcomes.append(refusal.with_traceback(None))
@@ -67,7 +69,8 @@ def retire(consumed: Retirement, rollout: Rollout) -> bool:
     return True
 
 
-def delete(rollout: Rollout) -> bool:
-    existed = rollout.head is not None
+def delete(opened_before: float, rollout: Rollout) -> bool:
+    if rollout.head is None or (rollout.head.opened >= opened_before * 1e6 and not rollout.head.damaged):
+        return False
     rollout.delete()
-    return existed
+    return True

@@ -10,6 +10,7 @@ from rollstitch.records.export import capture_record, event_record
 from rollstitch.records.ledger import Ledger
 from rollstitch.records.log import Call, Corrupt, Note, Payload
 from rollstitch.records.requests import CaptureQuery
+from rollstitch.service.limits import Limits
 from rollstitch.service.rollout import Rollout
 
 _CURSOR = re.compile(r"(\d{1,19})-(\d{1,9})", re.ASCII)
@@ -39,7 +40,7 @@ class Excerpt:
                     yield event_record(self.rollout_id, self.attempt, Note("corrupt", entry.id))
 
 
-def excerpt(query: CaptureQuery, rollout: Rollout) -> Excerpt:
+def excerpt(limits: Limits, query: CaptureQuery, rollout: Rollout) -> Excerpt:
     head, ledger = rollout.with_arrays(), rollout.ledger
     epoch, start = _parse(query.after) if query.after else (rollout.epoch, 0)
     restarted = epoch != rollout.epoch
@@ -51,6 +52,8 @@ def excerpt(query: CaptureQuery, rollout: Rollout) -> Excerpt:
         if (wanted is None or entry.id in wanted)
         and (isinstance(entry, Call) or entry.kind != "refused" or id(entry) in unreplaced)
     ]
+    sizes = (entry.length - skipped for entry, skipped in entries if isinstance(entry, Call) and skipped is not None)
+    limits.require_expandable(sizes, "fewer call_ids")
     cursor = f"{rollout.epoch}-{len(ledger.entries)}"
     return Excerpt(rollout.key.rollout_id, head.attempt, rollout.epoch, entries, cursor, restarted)
 

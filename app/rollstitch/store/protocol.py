@@ -6,13 +6,14 @@ that cannot reach the store raises `Unavailable`.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from rollstitch.records.errors import Unavailable
 from rollstitch.records.log import Row
 
 FORMAT_VERSION = 1
+ACTIVITY_MINUTES = 24 * 60  # how far back a store keeps its activity, at least
 
 
 class Key(NamedTuple):
@@ -53,6 +54,8 @@ class Change:
     rows: list[Row]
     filing: Filing | None = None  # None keeps it; a new epoch always has one
     record: bytes | None = None  # None keeps it; empty removes it
+    totals: dict[str, int] = field(default_factory=dict)  # added to the run's counters
+    activity: dict[str, int] = field(default_factory=dict)  # added to those of the run and the current minute
 
     @property
     def first_index(self) -> int:
@@ -99,6 +102,12 @@ class Store(Protocol):
     def runs(self) -> dict[str, int]:
         """How many rollouts each run has."""
 
+    def totals(self, run: str) -> dict[str, int]:
+        """The counters that are not 0."""
+
+    def activity(self, run: str, since_minute: int) -> dict[tuple[int, str], int]:
+        """The counters that are not 0, by epoch minute and name."""
+
     def size(self) -> int:
         """Bytes."""
 
@@ -112,11 +121,16 @@ class StoreFull(Unavailable):
     status = 507
 
     def __init__(self) -> None:
-        super().__init__("store_full", "the store has no room; free some, or retire rollouts, then send this again")
+        super().__init__("store_full", "the store has no room; free some, then send this again")
 
 
 class UnusableStore(Exception):
     """The store cannot be served as it is. The message says what to change."""
+
+
+def joined_labels(labels: Sequence[str]) -> str:
+    """A rollout has a label exactly when its labels, joined, hold that one, joined."""
+    return "\n".join(["", *labels, ""])
 
 
 def check_format(version: int, where: str) -> None:

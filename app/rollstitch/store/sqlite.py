@@ -4,13 +4,16 @@ import sqlite3
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from rollstitch.records.errors import Unavailable
 from rollstitch.store.protocol import (
+    ACTIVITY_MINUTES,
     FORMAT_VERSION,
     Change,
     Found,
@@ -21,6 +24,7 @@ from rollstitch.store.protocol import (
     StoreFull,
     UnusableStore,
     check_format,
+    joined_labels,
 )
 
 FILE_NAME = "rollstitch.sqlite3"
@@ -36,16 +40,22 @@ _SCHEMA = (
         epoch INTEGER NOT NULL, position INTEGER NOT NULL, entry BLOB NOT NULL, payload BLOB,
         UNIQUE (epoch, position))""",
     "CREATE TABLE records (epoch INTEGER PRIMARY KEY, record BLOB NOT NULL)",
+    # Minute 0 holds the totals.
+    """CREATE TABLE counters (
+        minute INTEGER, run TEXT, name TEXT, amount INTEGER NOT NULL, PRIMARY KEY (minute, run, name)) WITHOUT ROWID""",
 )
 _FOUND = "SELECT opened, rollout_id, head, {record} FROM rollouts WHERE run = ?"
 _RECORD = "(SELECT record FROM records WHERE records.epoch = rollouts.epoch)"
 _BUSY_SECONDS = 30
+# A quota or a limit on file size shows as a failed write.
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 
 class SqliteStore:
     def __init__(self, directory: Path) -> None:
         self._path = directory / FILE_NAME
         self._lock = threading.Lock()
+        self._pruned_in = 0
         self._readers: SimpleQueue[sqlite3.Connection] = SimpleQueue()
         try:
             directory.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -126,12 +136,26 @@ class SqliteStore:
                 for index, row in enumerate(change.rows, change.first_index)
             ]
             db.executemany("INSERT INTO log VALUES (?, ?, ?, ?)", rows)
+            self._count(db, compress(changes, applied))
         return applied
+
+    def _count(self, db: sqlite3.Connection, changes: Iterable[Change]) -> None:
+        now = int(time.time()) // 60
+        sums: dict[tuple[int, str, str], int] = defaultdict(int)
+        for change in changes:
+            for minute, amounts in ((0, change.totals), (now, change.activity)):
+                for name, amount in amounts.items():
+                    sums[minute, change.key.run, name] += amount
+        query = "INSERT INTO counters VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET amount = amount + excluded.amount"
+        db.executemany(query, [(*counter, amount) for counter, amount in sums.items()])
+        if now != self._pruned_in:
+            self._pruned_in = now
+            db.execute("DELETE FROM counters WHERE minute BETWEEN 1 AND ?", [now - ACTIVITY_MINUTES - 1])
 
     def scan(self, scan: Scan) -> list[Found]:
         query = _FOUND.format(record=_RECORD if scan.with_records else "NULL") + " AND opened >= ? AND opened < ?"
         since, until = scan.since, scan.until
-        values: list[object] = [f"\n{label}\n" for label in scan.labels]
+        values: list[object] = [joined_labels([label]) for label in scan.labels]
         query += " AND instr(labels, ?)" * len(values)
         if scan.after:
             since, until = (
@@ -147,6 +171,15 @@ class SqliteStore:
     def runs(self) -> dict[str, int]:
         with self._reader() as db:
             return dict(db.execute("SELECT run, count(*) FROM rollouts GROUP BY run").fetchall())
+
+    def totals(self, run: str) -> dict[str, int]:
+        with self._reader() as db:
+            return dict(db.execute("SELECT name, amount FROM counters WHERE minute = 0 AND run = ? AND amount", [run]))
+
+    def activity(self, run: str, since_minute: int) -> dict[tuple[int, str], int]:
+        query = "SELECT minute, name, amount FROM counters WHERE minute >= max(?, 1) AND run = ? AND amount"
+        with self._reader() as db:
+            return {(minute, name): amount for minute, name, amount in db.execute(query, (since_minute, run))}
 
     def size(self) -> int:
         return sum(path.stat().st_size for path in self._path.parent.glob(f"{FILE_NAME}*"))
@@ -176,7 +209,7 @@ def _switch_to_wal(db: sqlite3.Connection) -> None:
 
 
 def _failure(error: sqlite3.Error) -> Unavailable:
-    if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+    if getattr(error, "sqlite_errorcode", None) in _NO_ROOM:
         return StoreFull()
     return Unavailable("store_unavailable", f"the store failed ({error}); send this again")
 
@@ -205,7 +238,7 @@ def _apply_to_head(db: sqlite3.Connection, change: Change) -> bool:
         query = "UPDATE rollouts SET revision = ?, length = ? WHERE epoch = ? AND revision = ?"
         applied = db.execute(query, (revision, length, *seen[:2]))
     else:
-        values = (change.epoch, revision, length, filing.opened, "\n".join(["", *filing.labels, ""]), filing.head)
+        values = (change.epoch, revision, length, filing.opened, joined_labels(filing.labels), filing.head)
         columns = "epoch, revision, length, opened, labels, head"
         if seen.epoch:
             query = f"UPDATE OR IGNORE rollouts SET ({columns}) = (?, ?, ?, ?, ?, ?) WHERE epoch = ? AND revision = ?"

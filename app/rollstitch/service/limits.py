@@ -1,0 +1,65 @@
+"""What one record, one rollout and one answer may come to. Each refusal names the setting that moves its limit."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rollstitch.assembly.verdict import Verdict
+from rollstitch.records.capture import Capture, Event, Record
+from rollstitch.records.errors import TooLarge
+from rollstitch.records.ledger import Ledger
+
+_ENTRIES_A_CALL = 4  # begin, refusal, capture and cancel
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_context_tokens: int
+    max_calls: int
+    max_head_size: int
+    max_route_bytes: int
+    max_output_tokens: int
+
+    def fault_in(self, capture: Capture) -> str | None:
+        tokens = (capture.prompt_length or len(capture.prompt_token_ids)) + len(capture.generation_token_ids)
+        if tokens > self.max_context_tokens:
+            return self._past(
+                "prompt_token_ids and generation_token_ids come to", tokens, "tokens", "max_context_tokens"
+            )
+        heads = capture.top_logprobs
+        if heads and len(heads.ids) and (widest := int(heads.counts[heads.counts.argmax()])) > self.max_head_size:
+            return self._past("top_logprobs has a row of", widest, "entries", "max_head_size")
+        if capture.routed_experts and (width := capture.routed_experts.experts[:1].nbytes) > self.max_route_bytes:
+            return self._past("routed_experts has rows of", width, "bytes", "max_route_bytes")
+        return None
+
+    def require_room(self, ledger: Ledger, record: Record) -> None:
+        if len(ledger.entries) < self.max_calls:
+            return
+        adds_call = isinstance(record, Capture) and not ledger.frozen and not ledger.captured(record.model_call_id)
+        is_full = adds_call and len(ledger.calls) + len(ledger.unplaced) >= self.max_calls
+        if is_full or len(ledger.entries) > _ENTRIES_A_CALL * self.max_calls:
+            detail = f"the rollout is at its limit of {self.max_calls} calls; end it sooner, or raise --max-calls"
+            # One loss stands for all that are turned away, so the log stops growing but cannot seal short.
+            ledger.admit(Event(kind="lost", rollout_id=record.rollout_id or "", reason=detail))
+            raise TooLarge("too_many_calls", detail)
+
+    def require_deliverable(self, verdict: Verdict) -> None:
+        """A few stored tokens can stand for a great many delivered ones."""
+        if verdict.view.format == "response":
+            self.require_expandable((call.length for plan in verdict.plans for call in plan), "format=samples")
+        else:
+            self.require_expandable((plan[-1].length for plan in verdict.plans), "mode=terminal")
+
+    def require_expandable(self, lengths: Iterable[int], cure: str) -> None:
+        sizes = list(lengths)
+        if (longest := max(sizes, default=0)) > self.max_context_tokens:
+            raise TooLarge(
+                "too_large", self._past("a chain of deltas comes to", longest, "tokens", "max_context_tokens")
+            )
+        if (total := sum(sizes)) > self.max_output_tokens:
+            detail = self._past("the answer would hold", total, "tokens", "max_output_tokens")
+            raise TooLarge("too_large", f"{detail}, or ask for {cure}")
+
+    def _past(self, subject: str, amount: int, unit: str, setting: str) -> str:
+        flag = "--" + setting.replace("_", "-")
+        return f"{subject} {amount} {unit}, past the limit of {getattr(self, setting)}; raise {flag}"

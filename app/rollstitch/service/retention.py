@@ -1,0 +1,21 @@
+"""Opt-in: deletes rollouts, in any state, once they were opened long enough ago."""
+
+import asyncio
+import logging
+import time
+
+from rollstitch.records.errors import RollstitchError
+from rollstitch.service.service import Service
+
+logger = logging.getLogger(__name__)
+
+
+async def expire_old_rollouts(service: Service, seconds: float) -> None:
+    while True:
+        try:
+            for run in (await service.runs()).runs:
+                if deleted := await service.delete_run(run.run, opened_before=time.time() - seconds):
+                    logger.info("expired", extra={"run": run.run, "rollouts": deleted})
+        except RollstitchError as error:
+            logger.warning("retention will try again", extra={"code": error.code})
+        await asyncio.sleep(min(60, seconds / 4))

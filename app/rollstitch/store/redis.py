@@ -1,0 +1,247 @@
+"""The Redis store, for one server or a cluster. Any number of replicas of the service may share it."""
+
+import time
+import uuid
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import msgpack
+from redis import Redis, RedisCluster, RedisError
+from redis.backoff import NoBackoff
+from redis.exceptions import OutOfMemoryError, RedisClusterException
+from redis.retry import Retry
+
+from rollstitch.records.errors import Unavailable
+from rollstitch.store import redis_scripts as scripts
+from rollstitch.store.protocol import (
+    ACTIVITY_MINUTES,
+    FORMAT_VERSION,
+    Change,
+    Found,
+    Key,
+    Scan,
+    Seen,
+    Stored,
+    StoreFull,
+    UnusableStore,
+    check_format,
+    joined_labels,
+)
+from rollstitch.store.redis_durability import durability_faults
+
+SHARDS = 64  # part of the stored format
+_PREFIXES = [f"rollstitch:{{{shard}}}:" for shard in range(SHARDS)]
+_META = "rollstitch:meta"
+_SCRIPT_BYTES = 32 * 2**20  # a script blocks its server, and all of its arguments must fit one buffer
+_MOST_LOOKED_AT = 2000
+
+
+class _Part(NamedTuple):
+    """One rollout's share of a script call."""
+
+    prefix: str
+    keys: list[str]
+    arguments: list[Any]
+    size: int = 0
+
+
+def _prefix_of(key: Key) -> str:
+    return _PREFIXES[zlib.crc32(f"{key.run}/{key.rollout_id}".encode()) % SHARDS]
+
+
+def _table_and_log(prefix: str, key: Key) -> list[str]:
+    return [f"{prefix}table:{key.run}", f"{prefix}log:{key.run}/{key.rollout_id}"]
+
+
+class RedisStore:
+    def __init__(self, url: str, waive_durability: bool = False) -> None:
+        parts = urlsplit(url)
+        self._where = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"  # without the password
+        self._is_cluster = parts.scheme.endswith("+cluster")
+        # The service's clients retry, with a deadline. Retrying here as well would only hold up the lane.
+        options: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "socket_timeout": 60, "socket_connect_timeout": 2}
+        try:
+            kind: Any = RedisCluster if self._is_cluster else Redis
+            self._client: Any = kind.from_url(url.replace("+cluster", "", 1), protocol=2, **options)
+            self.store_id = self._prepare(waive_durability)
+        except (RedisError, RedisClusterException, ValueError) as error:
+            raise UnusableStore(f"cannot use the store at {self._where} ({error}); check --store") from None
+
+    def _prepare(self, waive_durability: bool) -> str:
+        if not self._is_cluster and self._client.info("cluster").get("cluster_enabled"):
+            raise UnusableStore(f"{self._where} is a node of a cluster; name it as redis+cluster://")
+        if not waive_durability and (faults := durability_faults(self._client)):
+            raise UnusableStore(
+                f"{self._where} could lose acknowledged records: {'; '.join(faults)}. "
+                "Change that, or accept the risk with --waive-durability"
+            )
+        if not self._client.hexists(_META, "store_id"):
+            self._client.hsetnx(_META, "format", FORMAT_VERSION)
+            self._client.hsetnx(_META, "store_id", uuid.uuid4().hex)
+        version, store_id = self._client.hmget(_META, "format", "store_id")
+        check_format(int(version), self._where)
+        return str(store_id.decode())
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except OutOfMemoryError as error:
+            raise StoreFull from error
+        except (RedisError, RedisClusterException) as error:
+            cause = str(error).rpartition("caused error: ")[2][:200]  # a pipeline's error quotes the command first
+            if "OOM command not allowed" in cause:
+                raise StoreFull from error
+            raise Unavailable("store_unavailable", f"the store failed ({cause}); send this again") from error
+
+    def _execute(self, commands: Sequence[Sequence[Any]]) -> list[Any]:
+        with self._reaching():
+            if len(commands) == 1:
+                return [self._client.execute_command(*commands[0])]
+            pipeline = self._client.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            return list(pipeline.execute())
+
+    def _run_for_each(self, script: str, parts: list[_Part]) -> list[Any]:
+        """One reply per part, from as few calls as slots allow."""
+        calls: list[list[int]] = []
+        filling: dict[str, tuple[list[int], int]] = {}
+        for place, part in enumerate(parts):
+            slot = part.prefix if self._is_cluster else ""
+            places, size = filling.get(slot, ([], 0))
+            if not places or size + part.size > _SCRIPT_BYTES:
+                calls.append(places := [])
+                size = 0
+            places.append(place)
+            filling[slot] = places, size + part.size
+        commands = []
+        for places in calls:
+            keys = [key for place in places for key in parts[place].keys]
+            commands.append(
+                ["EVAL", script, len(keys), *keys, *(a for place in places for a in parts[place].arguments)]
+            )
+        replies: dict[int, Any] = {}
+        for places, reply in zip(calls, self._execute(commands), strict=True):
+            replies.update(zip(places, reply, strict=True))
+        return [replies[place] for place in range(len(parts))]
+
+    def _on_every_shard(self, command: Callable[[str], Sequence[Any]]) -> list[Any]:
+        return self._execute([command(prefix) for prefix in _PREFIXES])
+
+    def read(self, wanted: Mapping[Key, Seen]) -> list[Stored | None]:
+        parts = [
+            _Part(prefix := _prefix_of(key), _table_and_log(prefix, key), [key.rollout_id, seen.epoch, seen.length])
+            for key, seen in wanted.items()
+        ]
+        return [
+            Stored(int((numbers := state.split())[0]), int(numbers[1]), head or b"", entries) if state else None
+            for state, head, *entries in self._run_for_each(scripts.READ, parts)
+        ]
+
+    def payloads(self, key: Key, epoch: int, indexes: Sequence[int]) -> list[bytes | None]:
+        keys = _table_and_log(_prefix_of(key), key)
+        (found,) = self._execute([["EVAL", scripts.PAYLOADS, 2, *keys, key.rollout_id, epoch, *indexes]])
+        return list(found)
+
+    def record(self, key: Key) -> Found | None:
+        prefix = _prefix_of(key)
+        keys = f"{prefix}table:{key.run}", f"{prefix}index:{key.run}"
+        ((opened, head, record),) = self._execute([["EVAL", scripts.RECORD, 2, *keys, key.rollout_id]])
+        return None if opened is None else Found(int(float(opened)), key.rollout_id, head or b"", record)
+
+    def commit(self, changes: Sequence[Change]) -> list[bool]:
+        minute = int(time.time()) // 60
+        return [bool(applied) for applied in self._run_for_each(scripts.COMMIT, [_commit(c, minute) for c in changes])]
+
+    def scan(self, scan: Scan) -> list[Found]:
+        """Merges the shards. Each round is complete only as far as the shard that got least far."""
+        sign = -1 if scan.newest_first else 1
+        start, end = (scan.until - 1, scan.since) if scan.newest_first else (scan.since, scan.until - 1)
+        if scan.after:
+            start = sign * max(sign * start, sign * scan.after[0])
+        quota = 8 + 3 * scan.limit // (2 * SHARDS)
+        options = ["REV" * scan.newest_first, _MOST_LOOKED_AT if scan.labels else quota, quota, "r" * scan.with_records]
+        options += [joined_labels([label]) for label in scan.labels]
+        found: list[Found] = []
+        while len(found) < scan.limit:
+            keys = ([f"{prefix}table:{scan.run}", f"{prefix}index:{scan.run}"] for prefix in _PREFIXES)
+            replies = self._execute([["EVAL", scripts.SCAN, 2, *pair, start, end, *options] for pair in keys])
+            reach = min((sign * int(float(reply[0])) for reply in replies if reply[0]), default=None)
+            rows = (reply[at : at + 4] for reply in replies for at in range(1, len(reply), 4))
+            merged = [Found(int(float(opened)), name.decode(), head, record) for opened, name, head, record in rows]
+            for each in sorted(merged, key=lambda each: each[:2], reverse=scan.newest_first):
+                is_new = not scan.after or (each[:2] < scan.after if scan.newest_first else each[:2] > scan.after)
+                if is_new and (reach is None or sign * each.opened <= reach):
+                    found.append(each)
+            if reach is None:
+                break
+            start = sign * (reach + 1)
+        return found[: scan.limit]
+
+    def runs(self) -> dict[str, int]:
+        names = self._on_every_shard(lambda prefix: ["SMEMBERS", f"{prefix}runs"])
+        held = [(prefix, name.decode()) for prefix, runs in zip(_PREFIXES, names, strict=True) for name in runs]
+        counts = Counter[str]()
+        for (_, run), count in zip(held, self._execute([["ZCARD", f"{p}index:{run}"] for p, run in held]), strict=True):
+            counts[run] += count
+        return dict(+counts)
+
+    def totals(self, run: str) -> dict[str, int]:
+        return _summed(self._on_every_shard(lambda prefix: ["HGETALL", f"{prefix}totals:{run}"]))
+
+    def activity(self, run: str, since_minute: int) -> dict[tuple[int, str], int]:
+        hours = range(since_minute // 60, int(time.time()) // 3600 + 1)
+        sums = _summed(self._execute([["HGETALL", f"{p}activity:{run}/{hour}"] for p in _PREFIXES for hour in hours]))
+        by_minute = ((field.partition(" "), amount) for field, amount in sums.items())
+        return {(int(minute), name): amount for (minute, _, name), amount in by_minute if int(minute) >= since_minute}
+
+    def size(self) -> int:
+        with self._reaching():
+            nodes = self._client.get_primaries() if self._is_cluster else []
+            servers = [self._client.get_redis_connection(node) for node in nodes] or [self._client]
+            return sum(int(server.info("memory")["used_memory"]) for server in servers)
+
+    def probe(self) -> None:
+        self._on_every_shard(lambda prefix: ["INCRBY", f"{prefix}probes", 1])
+
+    def close(self) -> None:
+        self._client.close()
+
+
+def _commit(change: Change, minute: int) -> _Part:
+    key, seen, rows = change.key, change.seen, change.rows
+    plan: dict[str, Any] = {
+        "id": key.rollout_id,
+        "run": key.run,
+        "seen": f"{seen.epoch} {seen.revision} {seen.length}" if seen.epoch else "",
+        "clears": bool(seen.epoch) and change.epoch != seen.epoch,
+        "first": change.first_index,
+        "rows": len(rows),
+        "totals": change.totals,
+        "activity": change.activity,
+        "minute": minute,
+        "kept_seconds": ACTIVITY_MINUTES * 60 + 3600,
+    }
+    if change.epoch:
+        plan["state"] = f"{change.epoch} {seen.revision + 1} {change.first_index + len(rows)}"
+    if filing := change.filing:
+        plan |= {"head": filing.head, "labels": joined_labels(filing.labels), "opened": str(filing.opened)}
+    if change.record is not None:
+        plan["record"] = change.record
+    # Redis's msgpack predates the bin type.
+    arguments = [msgpack.packb(plan, use_bin_type=False), *(part or b"" for row in rows for part in row)]
+    prefix = _prefix_of(key)
+    keys = [*_table_and_log(prefix, key), f"{prefix}index:{key.run}", f"{prefix}runs", f"{prefix}totals:{key.run}"]
+    return _Part(prefix, [*keys, f"{prefix}activity:{key.run}/{minute // 60}"], arguments, sum(map(len, arguments)))
+
+
+def _summed(hashes: list[dict[bytes, bytes]]) -> dict[str, int]:
+    sums = Counter[str]()
+    for fields in hashes:
+        sums.update({name.decode(): int(amount) for name, amount in fields.items()})
+    return {name: amount for name, amount in sums.items() if amount}

@@ -1,0 +1,125 @@
+"""The Lua that makes each read and change atomic. Every key of one rollout lies in one hash slot.
+
+For each shard and run there is a *table* (a hash: ``s:ID`` is "epoch revision length", and ``h:``, ``l:`` and ``r:``
+are the head, labels and public record), an *index* (ids by when they were opened), *totals* and hourly *activity*.
+Each rollout has a *log* (a hash: ``eN`` and ``pN`` are entry and payload N). Epochs pass 2^53, so they stay strings.
+"""
+
+# KEYS: table, log of each rollout. ARGV: id, epoch seen, length seen of each. Replies with state, head, new entries.
+READ = """
+local replies = {}
+for n = 1, #KEYS / 2 do
+    local table_key, log = KEYS[2 * n - 1], KEYS[2 * n]
+    local id, seen_epoch, seen_length = ARGV[3 * n - 2], ARGV[3 * n - 1], ARGV[3 * n]
+    local found = redis.call('HMGET', table_key, 's:' .. id, 'h:' .. id)
+    if found[1] then
+        local epoch, length = string.match(found[1], '^(%d+) %d+ (%d+)$')
+        for index = epoch == seen_epoch and tonumber(seen_length) or 0, length - 1 do
+            found[#found + 1] = redis.call('HGET', log, 'e' .. index) or ''
+        end
+    end
+    replies[n] = found
+end
+return replies
+"""
+
+# KEYS: table, log. ARGV: id, epoch, then indexes.
+PAYLOADS = """
+local state, payloads = redis.call('HGET', KEYS[1], 's:' .. ARGV[1]), {}
+local is_current = state and string.match(state, '^%d+') == ARGV[2]
+for n = 3, #ARGV do
+    payloads[n - 2] = is_current and redis.call('HGET', KEYS[2], 'p' .. ARGV[n])
+end
+return payloads
+"""
+
+# KEYS: table, log, index, runs, totals, activity of each change. ARGV: for each, a msgpack plan and then its rows.
+COMMIT = """
+local applied, at = {}, 1
+for n = 0, #KEYS / 6 - 1 do
+    local table_key, log, index, runs, totals, activity = unpack(KEYS, 6 * n + 1, 6 * n + 6)
+    local plan = cmsgpack.unpack(ARGV[at])
+    local id = plan.id
+    local is_fresh = (redis.call('HGET', table_key, 's:' .. id) or '') == plan.seen
+    if is_fresh then
+        -- First, because a full server lets a script go on once it has written, and retiring must work then.
+        if plan.clears then redis.call('UNLINK', log) end
+        if plan.state then
+            redis.call('HSET', table_key, 's:' .. id, plan.state)
+            if plan.head then
+                redis.call('HSET', table_key, 'h:' .. id, plan.head, 'l:' .. id, plan.labels)
+                redis.call('ZADD', index, plan.opened, id)
+                redis.call('SADD', runs, plan.run)
+            end
+            if plan.record == '' then
+                redis.call('HDEL', table_key, 'r:' .. id)
+            elseif plan.record then
+                redis.call('HSET', table_key, 'r:' .. id, plan.record)
+            end
+            for row = 0, plan.rows - 1 do
+                local number, entry, payload = plan.first + row, ARGV[at + 2 * row + 1], ARGV[at + 2 * row + 2]
+                if payload == '' then
+                    redis.call('HSET', log, 'e' .. number, entry)
+                else
+                    redis.call('HSET', log, 'e' .. number, entry, 'p' .. number, payload)
+                end
+            end
+        else
+            redis.call('HDEL', table_key, 's:' .. id, 'h:' .. id, 'l:' .. id, 'r:' .. id)
+            redis.call('ZREM', index, id)
+            if redis.call('EXISTS', index) == 0 then redis.call('SREM', runs, plan.run) end
+        end
+        for name, amount in pairs(plan.totals) do
+            if redis.call('HINCRBY', totals, name, amount) == 0 then redis.call('HDEL', totals, name) end
+        end
+        for name, amount in pairs(plan.activity) do
+            if redis.call('HINCRBY', activity, plan.minute .. ' ' .. name, amount) == amount then
+                redis.call('EXPIRE', activity, plan.kept_seconds)
+            end
+        end
+    end
+    applied[n + 1] = is_fresh and 1 or 0
+    at = at + 2 * plan.rows + 1
+end
+return applied
+"""
+
+# KEYS: table, index. ARGV: from, to, "REV" or "", how many to look at, how many to find, "r" for records, then labels.
+# Replies with the time of the last one looked at, if there may be more, and then four values for each one found.
+SCAN = """
+local command = ARGV[3] == 'REV' and 'ZREVRANGEBYSCORE' or 'ZRANGEBYSCORE'
+local ids = redis.call(command, KEYS[2], ARGV[1], ARGV[2], 'WITHSCORES', 'LIMIT', 0, ARGV[4])
+local stop = #ids == 2 * ARGV[4] and ids[#ids]
+if stop then
+    -- All that were opened in that same microsecond, so that the next call can start after it.
+    ids = redis.call(command, KEYS[2], ARGV[1], stop, 'WITHSCORES')
+end
+local reply, count = {false}, 0
+for n = 1, #ids, 2 do
+    local id, opened = ids[n], ids[n + 1]
+    if count >= tonumber(ARGV[5]) and opened ~= ids[n - 1] then
+        stop = ids[n - 1]
+        break
+    end
+    local matches = true
+    local labels = #ARGV > 6 and redis.call('HGET', KEYS[1], 'l:' .. id)
+    for wanted = 7, #ARGV do
+        matches = matches and string.find(labels or '', ARGV[wanted], 1, true)
+    end
+    if matches then
+        local base = 4 * count + 1
+        reply[base + 1], reply[base + 2] = opened, id
+        reply[base + 3] = redis.call('HGET', KEYS[1], 'h:' .. id) or ''
+        reply[base + 4] = ARGV[6] == 'r' and redis.call('HGET', KEYS[1], 'r:' .. id)
+        count = count + 1
+    end
+end
+reply[1] = stop
+return reply
+"""
+
+# KEYS: table, index. ARGV: id.
+RECORD = """
+local found = redis.call('HMGET', KEYS[1], 'h:' .. ARGV[1], 'r:' .. ARGV[1])
+return {redis.call('ZSCORE', KEYS[2], ARGV[1]), found[1], found[2]}
+"""
