@@ -145,3 +145,14 @@ async def test_gym_and_the_seal_agree_on_the_recorded_rollouts(sink, store, sour
         assert_same_tokens(built, trajectory)
     assert masked_by_gym == masked_by_seal
     assert "clean" not in masked_by_gym.values()
+
+
+async def test_model_servers_need_only_a_push_token_and_the_source_a_train_token(connect, start_server, tmp_path):
+    push, train = "p" * 16, "t" * 16
+    url = start_server(tmp_path, "--push-token", push, "--train-token", train).url
+    sink, store, chat = connect(Sink, url, token=push), connect(LineageStore, url, token=push), Chat()
+    assert [(await chat.turn(sink, store)).status for _ in range(2)] == ["root", "resolved"]
+    source = connect(Source, url, token=train)
+    built = await gym.trajectories_from_source("r", source)
+    assert not built["mask_sample"]
+    assert await source.drop("r", **built["_capture_snapshot"])
