@@ -11,7 +11,7 @@ from rollstitch.client.compression import Compressor
 from rollstitch.client.connection import DEFAULT_URL, Connection
 from rollstitch.client.pushing import Pusher
 from rollstitch.records.capture import Capture, Event
-from rollstitch.records.errors import validated
+from rollstitch.records.errors import Rejected, validated
 from rollstitch.records.fields import DEFAULT_RUN, checked_id
 from rollstitch.records.replies import Batch, IngestReport, Opened, PublicRecord, RolloutPage, Runs, read_reply
 from rollstitch.records.requests import View
@@ -58,6 +58,12 @@ class AsyncClient:
         await self._pusher.close()
         await self.connection.close()
 
+    def base_url(self, engine_url: str, rollout_id: str, attempt: int = 0) -> str:
+        """An agent's OpenAI ``base_url``. ``engine_url`` is a proxy, or an engine with the capture middleware."""
+        root = engine_url.rstrip("/").removesuffix("/v1")
+        rollout = f"{root}/runs/{self.connection.run}/rollouts/{checked_id('rollout_id', rollout_id)}"
+        return f"{rollout}/attempts/{attempt:d}/v1" if attempt else f"{rollout}/v1"
+
     async def open(self, /, rollout_id: str, attempt: int | Literal["next"] = 0, **labels: Any) -> Opened:
         """Optional. Takes ``group_id``, ``task_id`` and ``metadata``. A higher attempt discards the earlier one."""
         body = {"rollout_id": rollout_id, "attempt": attempt, **labels}
@@ -72,6 +78,18 @@ class AsyncClient:
     async def push_many(self, records: Iterable[Pushable]) -> IngestReport:
         """Returns once the good records are durable. The report lists the others; nothing is raised for them."""
         return await self._pusher.push_many(records)
+
+    async def push_completion(
+        self, /, rollout_id: str, engine: str, request: Mapping[str, Any], response: Any, **fields: Any
+    ) -> list[str]:
+        """Stores an engine's raw reply, or raises `Rejected`. Returns its call ids: none for an engine's error."""
+        body = {"engine": engine, "request": dict(request), "response": response, **fields}
+        reply = await self.connection.call("POST", f"{_path(rollout_id)}/completions", body)
+        if reply["rejected"]:
+            error = Rejected(reply["code"], reply["detail"])
+            error.status = reply["status"]
+            raise error
+        return list(reply["model_call_ids"])
 
     async def seal(self, /, rollout_id: str, **facts_and_view: Any) -> Trajectory:
         reply = await self._seal(f"{_path(rollout_id)}/seal", facts_and_view, [rollout_id])

@@ -47,9 +47,13 @@ class Client:
         atexit.unregister(self.close)
         self._stack.close()
 
+    def base_url(self, engine_url: str, rollout_id: str, attempt: int = 0) -> str:
+        return self._client.base_url(engine_url, rollout_id, attempt)
+
     open = _blocking(AsyncClient.open)
     push = _blocking(AsyncClient.push)
     push_many = _blocking(AsyncClient.push_many)
+    push_completion = _blocking(AsyncClient.push_completion)
     seal = _blocking(AsyncClient.seal)
     seal_batch = _blocking(AsyncClient.seal_batch)
     trajectory = _blocking(AsyncClient.trajectory)
