@@ -5,49 +5,45 @@ from typing import Any
 import orjson
 import xxhash
 
-from rollstitch.records.errors import shown
-
+Placeholders = dict[str, list[tuple[int, int]]]  # the offset and length of each medium, by modality
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
 _TEXT_KEYS = {"type", "text"}
-_MEDIA_FIELDS = ("image_data", "audio_data", "video_data", "multimodal_data", "content_parts", "features")
+_MEDIA_FIELDS = ("image_data", "audio_data", "video_data", "multimodal_data", "content_parts")
 _PROCESSING_FIELDS = ("mm_processor_kwargs", "media_io_kwargs", "images_config", "max_dynamic_patch")
 _LONGEST_PATH = 4096  # a longer string without a scheme can only be the content itself
 _NO_REFERENCE = ("type", "detail", "format", "text", "modality", "data")
 
 
-class Media:
-    """What a request showed the model besides text."""
-
-    def __init__(self, request: dict[str, Any]) -> None:
-        self._placed = _placed(request.get("features"))
-        parts = [] if self._placed else _parts(request)
-        self._is_inline = all(map(_is_inline, parts))
-        described = [parts, [request.get(name) for name in _PROCESSING_FIELDS]]
-        self._digest = xxhash.xxh3_128_hexdigest(orjson.dumps(described, option=orjson.OPT_SORT_KEYS)) if parts else ""
-
-    def spans(self, model_call_id: str) -> list[dict[str, Any]] | None:
-        """Where the engine does not place the media, one span on the first token stands for them all."""
-        if not self._digest:
-            return self._placed or None
-        # What is behind a URL or a path can change between calls, so such a call matches no other.
-        digest = self._digest if self._is_inline else f"{self._digest}:{model_call_id}"
-        return [{"offset": 0, "length": 1, "digest": f"unplaced:{digest}"}]
+def placeholders_in(given: dict[str, Any]) -> Placeholders:
+    """Reads vLLM's ``mm_placeholders``."""
+    return {modality: [(place["offset"], place["length"]) for place in places] for modality, places in given.items()}
 
 
-def _placed(features: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """The spans in a request to vLLM's generate route."""
-    if not features:
-        return []
-    spans = []
-    for modality, places in (features.get("mm_placeholders") or {}).items():
-        digests = features["mm_hashes"][modality]
-        if len(digests) != len(places):
-            raise ValueError(f"features has {len(digests)} hashes for {len(places)} places of {shown(modality)}")
-        spans += [
-            {"offset": place["offset"], "length": place["length"], "digest": digest}
-            for place, digest in zip(places, digests, strict=True)
-        ]
-    return sorted(spans, key=lambda span: span["offset"])
+def media_spans(request: dict[str, Any], replied: Placeholders, model_call_id: str) -> list[dict[str, Any]] | None:
+    """Each medium in its place. Where the engine gives no places, one span on the first token stands for them all."""
+    if features := request.get("features"):
+        places, digests = placeholders_in(features["mm_placeholders"]), features["mm_hashes"]
+    elif not (parts := _parts(request)):
+        return None
+    else:
+        places, digests = replied, {}
+        for part in request.get("content_parts", ()) if replied else ():
+            modality = part["type"].removeprefix("input_").partition("_")[0]
+            digests.setdefault(modality, []).append(_digest(part, request, model_call_id))
+        if not places or _counts(places) != _counts(digests):
+            return [{"offset": 0, "length": 1, "digest": f"unplaced:{_digest(parts, request, model_call_id)}"}]
+    spans = sorted(pair for modality in places for pair in zip(places[modality], digests[modality], strict=True))
+    return [{"offset": offset, "length": length, "digest": digest} for (offset, length), digest in spans] or None
+
+
+def _counts(by_modality: dict[str, list[Any]]) -> dict[str, int]:
+    return {modality: len(each) for modality, each in by_modality.items()}
+
+
+def _digest(media: object, request: dict[str, Any], model_call_id: str) -> str:
+    # What is behind a URL or a path can change between calls, so such a call matches no other.
+    described = [media, [request.get(name) for name in _PROCESSING_FIELDS], _is_inline(media) or model_call_id]
+    return xxhash.xxh3_128_hexdigest(orjson.dumps(described, option=orjson.OPT_SORT_KEYS))
 
 
 def _parts(request: dict[str, Any]) -> list[Any]:

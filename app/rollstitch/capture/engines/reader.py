@@ -1,18 +1,18 @@
 """One reader for every engine: events go in, and captures or one refusal come out."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
-
-import orjson
 
 from rollstitch.capture.engines.errors import EngineFailed, Uncapturable
 from rollstitch.capture.engines.llama_cpp import LlamaCppReply
-from rollstitch.capture.engines.media import Media
+from rollstitch.capture.engines.media import media_spans
 from rollstitch.capture.engines.reply import ABORTS, WHOLE_REPLY, Json, Reply
 from rollstitch.capture.engines.sglang import SglangReply
 from rollstitch.capture.engines.sse import DONE, EventSplitter
 from rollstitch.capture.engines.vllm import VllmReply
 from rollstitch.records.capture import Capture
 from rollstitch.records.errors import Invalid, shown, validated
+from rollstitch.records.framing import Unreadable, parse_json
 
 Engine = Literal["vllm", "sglang", "llama.cpp"]
 _REPLIES: dict[str, type[Reply]] = {"vllm": VllmReply, "sglang": SglangReply, "llama.cpp": LlamaCppReply}
@@ -24,7 +24,8 @@ _LONGEST_MESSAGE = 500
 class ReplyReader:
     """Reads the reply to ``request``, which is the body that the engine got.
 
-    ``prompt_token_ids`` stands in where neither holds the prompt's ids. ``route_shape`` is SGLang's ``(layers, k)``.
+    ``prompt_token_ids`` stands in where neither holds the ids of the one prompt. ``route_shape`` is SGLang's
+    ``(layers, k)``.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class ReplyReader:
         request: Json,
         *,
         prompt_token_ids: object = None,
-        route_shape: tuple[int, int] | None = None,
+        route_shape: Sequence[int] | None = None,
     ) -> None:
         if engine not in _REPLIES:
             raise Invalid("invalid_request", f"engine is {shown(engine)}; use one of {', '.join(_REPLIES)}")
@@ -72,7 +73,7 @@ class ReplyReader:
 
     def _captures(self, rollout_id: str, model_call_id: str, fields: Json) -> list[Json]:
         reply, captures = self._reply, []
-        exact, media = reply.exact_choices(), Media(reply.request).spans(model_call_id)
+        exact, media = reply.exact_choices(), media_spans(reply.request, reply.placeholders, model_call_id)
         for index, (choice, tokens) in enumerate(exact):
             call_id = f"{model_call_id}.{index}" if index else model_call_id
             status = "incomplete" if choice.finish_reason in ("length", *ABORTS) else "completed"
@@ -90,7 +91,7 @@ def read_reply(
     model_call_id: str,
     *,
     prompt_token_ids: object = None,
-    route_shape: tuple[int, int] | None = None,
+    route_shape: Sequence[int] | None = None,
     **fields: Any,
 ) -> list[Json]:
     """The captures of a whole reply, in any form that `events_of` takes."""
@@ -105,13 +106,18 @@ def events_of(response: object) -> list[Any]:
         response = response.encode(errors="replace")
     if not isinstance(response, bytes):
         return response if isinstance(response, list) else [response]
-    try:
-        if response.lstrip().startswith((b"{", b"[")):
-            return events_of(orjson.loads(response))
-        splitter = EventSplitter()
-        return [orjson.loads(data) for data in splitter.feed(response) + splitter.close() if data != DONE]
-    except orjson.JSONDecodeError as error:
-        raise Uncapturable(f"the reply is cut short, or is not JSON ({error}); {WHOLE_REPLY}") from None
+    if response.lstrip().startswith((b"{", b"[")):
+        parsed = _parsed(response)
+        return parsed if isinstance(parsed, list) else [parsed]
+    splitter = EventSplitter()
+    return [_parsed(data) for data in splitter.feed(response) + splitter.close() if data != DONE]
+
+
+def _parsed(text: bytes) -> Any:
+    value = parse_json(text)
+    if isinstance(value, Unreadable):
+        raise Uncapturable(f"the reply is cut short, or is not JSON; {WHOLE_REPLY}")
+    return value
 
 
 def _error_message(event: Json) -> str | None:

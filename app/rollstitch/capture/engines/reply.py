@@ -1,12 +1,14 @@
 """What every engine's reply comes to, and the checks that it must pass: ids, logprobs and counts all agree."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from rollstitch.capture.engines.errors import Uncapturable
+from rollstitch.capture.engines.media import Placeholders
 from rollstitch.capture.engines.message import Message
 from rollstitch.capture.engines.rows import Rows, id_array, spelled_ids
 from rollstitch.records.arrays import Array
@@ -62,13 +64,14 @@ class Choice:
 class Reply(ABC):
     """One reply, gathered event by event. An engine's subclass knows its words, and leaves the checks to this class."""
 
-    def __init__(self, request: Json, prompt_token_ids: object, route_shape: tuple[int, int] | None) -> None:
+    def __init__(self, request: Json, prompt_token_ids: object, route_shape: Sequence[int] | None) -> None:
         self.request, self.route_shape = request, route_shape
         self.choices: dict[int, Choice] = {}
         self.labels: Json = {"model": request.get("model")}
         self.shared_prompt: Array | None = None  # one that the reply gives for all its choices
         self.usage: tuple[int | None, int | None] = (None, None)  # over the prompts, and over the choices
-        self._given_prompts = id_prompts(prompt_token_ids)
+        self.placeholders: Placeholders = {}
+        self._given_prompt = prompt_token_ids
 
     @abstractmethod
     def add(self, event: Json) -> None: ...
@@ -84,8 +87,8 @@ class Reply(ABC):
     def prompts(self) -> object:
         """The request's prompt or batch of prompts, as text or ids. None for a chat."""
 
-    def routes(self, choice: Choice) -> tuple[Array, int] | None:
-        """The choice's routed experts, and the position of their first row."""
+    def routes(self, encoded: str, tokens: int) -> tuple[Array, int] | None:
+        """The routed experts of a prompt and generation of this many tokens, and the position of their first row."""
         return None
 
     def choice(self, index: object) -> Choice:
@@ -112,32 +115,35 @@ class Reply(ABC):
     def exact_choices(self) -> list[tuple[Choice, Json]]:
         """Each choice in order, with the token fields of its capture."""
         samples, prompts = self.samples(), self.prompts()
-        expected = samples * (len(prompts) if isinstance(prompts, list) and _is_batch(prompts) else 1)
+        sent = prompts if isinstance(prompts, list) and _is_batch(prompts) else [prompts]
+        expected = samples * len(sent)
         finished = sum(choice.finish_reason is not None for choice in self.choices.values())
         if finished != expected or max(self.choices, default=-1) != expected - 1:
             raise Uncapturable(
                 f"the reply finishes {finished} choices, but the request asks for {expected}, so it was cut short or "
                 f"answers another request; {WHOLE_REPLY}"
             )
-        sent = self._given_prompts or id_prompts(prompts)
         exact = []
         for index, choice in sorted(self.choices.items()):
             try:
-                choice.prompt = self._prompt(choice, sent[index // samples] if sent else None)
-                exact.append((choice, self._token_fields(choice)))
+                prompt = self._prompt(choice, sent[index // samples], is_alone=len(sent) == 1)
+                exact.append((choice, self._token_fields(choice, prompt)))
             except Uncapturable as error:
                 raise Uncapturable(f"choice {index}: " * (expected > 1) + error.detail) from None
         self.check_prompt_count(sum(len(fields["prompt_token_ids"]) for _, fields in exact[::samples]), self.usage[0])
         self._check_generated_count(sum(len(fields["generation_token_ids"]) for _, fields in exact), self.usage[1])
         return exact
 
-    def _prompt(self, choice: Choice, sent: object) -> Array:
+    def _prompt(self, choice: Choice, sent: object, is_alone: bool) -> Array:
         prompt = self.shared_prompt if choice.prompt is None else choice.prompt
         if prompt is None:
-            if sent is None:
+            if isinstance(sent, list) and str not in set(map(type, sent)):
+                prompt = id_array("the request's prompt", sent)
+            elif is_alone and self._given_prompt is not None:
+                prompt = id_array("prompt_token_ids", self._given_prompt)
+            else:
                 raise Uncapturable(f"the reply has no prompt ids; {self.cures().prompt}")
-            prompt = id_array("the prompt", sent)
-        elif isinstance(sent, list | np.ndarray) and len(prompt) < len(sent):
+        elif isinstance(sent, list) and len(prompt) < len(sent):
             raise Uncapturable(
                 f"the prompt was truncated from {len(sent)} ids to {len(prompt)}; "
                 "keep it within the context, and turn truncation off"
@@ -151,14 +157,14 @@ class Reply(ABC):
                 f"the reply has {length} generated ids, but the engine counted {shown(reported)}; {self.cures().ids}"
             )
 
-    def _token_fields(self, choice: Choice) -> Json:
+    def _token_fields(self, choice: Choice, prompt: Array) -> Json:
         is_abort = choice.finish_reason in ABORTS
         if choice.ids is None and (choice.logprobs or choice.message.text or not is_abort):
             raise Uncapturable(f"the reply has no generated ids; {self.cures().ids}")
         ids = choice.ids or []
         self._check_generated_count(len(ids), choice.generated_count)
-        fields = {
-            "prompt_token_ids": choice.prompt,
+        fields: Json = {
+            "prompt_token_ids": prompt,
             "generation_token_ids": id_array("the generation", ids),
             "generation_log_probs": self._logprobs(choice, ids),
             "top_logprobs": choice.heads.carrier("top_logprobs"),
@@ -167,7 +173,7 @@ class Reply(ABC):
             "finish_reason": choice.finish_reason,
         }
         # A call that generated nothing may not have run its prompt either.
-        if ids and (routes := self.routes(choice)):
+        if ids and choice.routes and (routes := self.routes(choice.routes, len(prompt) + len(ids))):
             fields["routed_experts"], fields["routed_experts_start"] = routes
         return fields
 
@@ -193,16 +199,6 @@ class Reply(ABC):
             at = int(logits.argmax())
             raise Uncapturable(f"logprob {at} is {logprobs[at]}, which is no log probability; {self.cures().logits}")
         return logprobs
-
-
-def id_prompts(prompts: object) -> list[Any]:
-    """Each prompt's ids, or None in place of a text."""
-    if isinstance(prompts, np.ndarray):
-        return list(np.atleast_2d(prompts))
-    if not isinstance(prompts, list) or not prompts:
-        return []
-    batch = prompts if _is_batch(prompts) else [prompts]
-    return [each if isinstance(each, list | np.ndarray) and len(each) else None for each in batch]
 
 
 def _is_batch(prompts: list[Any]) -> bool:

@@ -10,6 +10,7 @@ from rollstitch.capture.engines.errors import EngineFailed, Uncapturable
 from rollstitch.capture.engines.reply import WHOLE_REPLY, Choice, Cures, Json, Reply
 from rollstitch.records.arrays import Array
 
+_SHAPE = "give route_shape as the model's [num_hidden_layers, num_experts_per_tok]"
 _LOGPROB, _ID = 0, 1  # places in a triple; the third is the token's text
 
 
@@ -22,7 +23,8 @@ class SglangReply(Reply):
         if self._is_chat:
             return self.request
         parameters = self.request.get("sampling_params") or {}
-        return parameters[prompt_index] if isinstance(parameters, list) else parameters  # type: ignore[no-any-return]
+        own: Json = parameters[prompt_index] if isinstance(parameters, list) else parameters
+        return own
 
     def samples(self) -> int:
         return int(self._sampling().get("n") or 1)
@@ -44,7 +46,8 @@ class SglangReply(Reply):
 
     def check_prompt_count(self, length: int, reported: int | None) -> None:
         # The chat adapters of some models leave part of the prompt out of usage.
-        if not (self._is_chat and reported is not None and reported < length):
+        is_templated = self._is_chat and not self.request.get("input_ids")
+        if not (is_templated and reported is not None and reported < length):
             super().check_prompt_count(length, reported)
 
     def add(self, event: Json) -> None:
@@ -65,15 +68,14 @@ class SglangReply(Reply):
         choice.own_labels["response_id"] = meta.get("id")
         choice.take_prompt(event.get("prompt_token_ids"))
         _add_meta(choice, meta)
-        ids, known = event.get("output_ids"), choice.ids or []
-        is_whole = ids is not None and len(ids) == meta["completion_tokens"]
-        if is_whole and ids[: len(known)] != known:  # type: ignore[index]
+        ids, known = event["output_ids"], choice.ids or []
+        is_whole = len(ids) >= meta["completion_tokens"]
+        if is_whole and ids[: len(known)] != known[: len(ids)]:
             raise Uncapturable(f"a cumulative chunk changes ids that were sent before it; {WHOLE_REPLY}")
-        if ids is not None:
-            choice.add_ids(_news(ids, len(known), meta))
+        choice.add_ids(_news(ids, len(known), meta))
         if text := event.get("text"):
-            # An abort repeats all the text, in either kind of stream.
-            if is_whole or choice.finish_reason == "abort":
+            # The abort of a queued request, which has no prompt_tokens, repeats all the text in any stream.
+            if is_whole or "prompt_tokens" not in meta:
                 choice.message.text.clear()
             choice.message.text.append(text)
 
@@ -109,21 +111,15 @@ class SglangReply(Reply):
             choice.own_labels["temperature"] = self._sampling(index // self.samples()).get("temperature")
         return super().exact_choices()
 
-    def routes(self, choice: Choice) -> tuple[Array, int] | None:
-        if not choice.routes:
-            return None
+    def routes(self, encoded: str, tokens: int) -> tuple[Array, int]:
         if self.route_shape is None:
-            raise Uncapturable(
-                "the reply has routed experts, and SGLang does not send their shape; "
-                "give route_shape as the model's [num_hidden_layers, num_experts_per_tok]"
-            )
-        data, (layers, k) = base64.b64decode(choice.routes), self.route_shape
+            raise Uncapturable(f"the reply has routed experts, and SGLang does not send their shape; {_SHAPE}")
+        data, (layers, k) = base64.b64decode(encoded), self.route_shape
         start = self.request.get("routed_experts_start_len") or 0
-        rows = len(choice.prompt) + len(choice.ids) - 1 - start  # type: ignore[arg-type]
+        rows = tokens - 1 - start
         if len(data) != rows * layers * k * 4:
             raise Uncapturable(
-                f"routed_experts has {len(data)} bytes, which is not {rows} rows of {layers} x {k} int32; "
-                "give route_shape as the model's [num_hidden_layers, num_experts_per_tok]"
+                f"routed_experts has {len(data)} bytes, which is not {rows} rows of {layers} x {k} int32; {_SHAPE}"
             )
         return np.frombuffer(data, "<i4").reshape(rows, layers, k), start
 
@@ -148,7 +144,8 @@ def _add_meta(choice: Choice, meta: Json) -> None:
 def _news(values: list[Any] | None, known: int, meta: Json) -> list[Any]:
     """What a chunk adds to ``known`` values. No field says whether a stream is cumulative, but the count does."""
     total = meta["completion_tokens"]
-    if not values or len(values) == total:
+    # A cumulative chunk shares its lists with the running request, so they can be ahead of its count.
+    if not values or len(values) >= total:
         return (values or [])[known:]
     if (meta.get("finish_reason") or {}).get("type") == "abort":  # it may repeat what was sent
         return values[max(len(values) - (total - known), 0) :]

@@ -7,6 +7,7 @@ from operator import itemgetter
 import numpy as np
 
 from rollstitch.capture.engines.errors import EngineFailed, Uncapturable
+from rollstitch.capture.engines.media import placeholders_in
 from rollstitch.capture.engines.reply import Choice, Cures, Json, Reply
 from rollstitch.records.arrays import Array
 
@@ -43,6 +44,8 @@ class VllmReply(Reply):
         self.labels["response_id"] = event.get("id") or event.get("request_id")
         self.take_shared_prompt(event.get("prompt_token_ids"))
         self.take_usage(event)
+        if places := event.get("mm_placeholders"):
+            self.placeholders = placeholders_in(places)
         for given in event["choices"]:
             _add_choice(self.choice(given["index"]), given)
 
@@ -56,10 +59,8 @@ class VllmReply(Reply):
             raise Uncapturable(f"the prompt was truncated to {limit} ids; remove truncate_prompt_tokens")
         return exact
 
-    def routes(self, choice: Choice) -> tuple[Array, int] | None:
-        if not choice.routes:
-            return None
-        experts = np.lib.format.read_array(io.BytesIO(base64.b64decode(choice.routes)), allow_pickle=False)
+    def routes(self, encoded: str, tokens: int) -> tuple[Array, int]:
+        experts = np.lib.format.read_array(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
         return experts, self._sampling.get("routed_experts_prompt_start") or 0
 
 
