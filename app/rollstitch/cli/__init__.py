@@ -3,6 +3,7 @@
 import typer
 
 from rollstitch.cli.demo import demo
+from rollstitch.cli.proxy import proxy
 from rollstitch.cli.push import push
 from rollstitch.cli.seal import seal
 from rollstitch.cli.serve import serve
@@ -15,7 +16,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
-app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
+_OWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+for server in (serve, proxy):
+    app.command(add_help_option=False, context_settings=_OWN_FLAGS)(server)
 for command in (push, seal, show, demo):
     app.command()(command)
 

@@ -1,0 +1,166 @@
+"""vLLM's chat, completions and token routes.
+
+vLLM names a top logprob by its text or by its id, never both. So where the agent asks for them as text, it gets them,
+and that call has no heads.
+"""
+
+from abc import abstractmethod
+from itertools import islice
+
+from pydantic import BaseModel
+
+from rollstitch.capture.dialects.dialect import Asked, Dialect, Json, blank, cut_rows, says_nothing, unasked
+from rollstitch.capture.settings import CaptureSettings
+from rollstitch.records.errors import Invalid, validated
+
+_EVERY_TOKEN = -1  # as a number of top logprobs
+
+
+class _Asked(Asked):
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    return_weight_versions: bool | None = None
+    logprob_token_ids: list[int] | None = None  # these take the place of the top ones
+
+
+class _ChatAsked(_Asked):
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    include_reasoning: bool = True
+
+
+class _CompletionsAsked(_Asked):
+    logprobs: int | None = None
+    echo: bool | None = None
+
+
+class _Sampling(BaseModel):
+    logprobs: int | None = None
+
+
+class _GenerateAsked(_Asked):
+    sampling_params: _Sampling
+
+
+def _at_least(asked: int | None, needed: int) -> int:
+    return _EVERY_TOKEN if asked == _EVERY_TOKEN else max(asked or 0, needed)
+
+
+def _row_for(heads: int) -> int:
+    """A listed row starts with the sampled token, which can displace the last of the top ones."""
+    return heads + 1 if heads else 0
+
+
+class _OpenAiRoute(Dialect):
+    _row: int | None = None  # the agent's number of top logprobs, where the engine is asked for more
+
+    def _widen(self, request: Json, asked: _Asked, settings: CaptureSettings, wants_logprobs: bool) -> None:
+        self.asked, self.request = asked, request | {"return_token_ids": True, "return_weight_versions": True}
+        self._added = unasked(
+            token_ids=asked.return_token_ids,
+            prompt_token_ids=asked.return_token_ids,
+            weight_versions=asked.return_weight_versions,
+            logprobs=wants_logprobs,
+            routed_experts=not settings.routes,
+        )
+        self._drops_empty_chunks = not asked.return_token_ids
+        self._choose_streaming(settings.routes or not settings.live_streams)
+
+    def narrow(self, event: Json) -> bool:
+        if self._drops_empty_chunks and "prompt_token_ids" in event:
+            event["prompt_token_ids"] = None
+        choices = event.get("choices")
+        if not choices:
+            return choices is None or self.asked.wants_usage or not self.asked.stream
+        for choice in choices:
+            blank(choice, self._added)
+            self._narrow_choice(choice)
+        return not (self._drops_empty_chunks and len(choices) == 1 and says_nothing(choices[0]))
+
+    @abstractmethod
+    def _narrow_choice(self, choice: Json) -> None: ...
+
+
+class VllmChat(_OpenAiRoute):
+    def __init__(self, request: Json, settings: CaptureSettings) -> None:
+        asked = validated(_ChatAsked, request)
+        self._hides_reasoning = not asked.include_reasoning
+        self._widen(request, asked, settings, bool(asked.logprobs))
+        wants_text = asked.logprobs and not asked.return_tokens_as_token_ids
+        self.has_heads = bool(settings.heads) and not (asked.logprob_token_ids or (wants_text and asked.top_logprobs))
+        # The sampled token's bytes spell it even where its name is an id.
+        self._respells = bool(wants_text and self.has_heads)
+        row = _at_least(asked.top_logprobs, _row_for(settings.heads) if self.has_heads else 0)
+        self.request |= {"logprobs": True, "top_logprobs": row}
+        if row != (asked.top_logprobs or 0):
+            self._row = asked.top_logprobs or 0
+        if self.has_heads:
+            self.request["return_tokens_as_token_ids"] = True
+        if self._hides_reasoning:  # otherwise vLLM withholds every id
+            self.request["include_reasoning"] = True
+
+    def _narrow_choice(self, choice: Json) -> None:
+        if self._hides_reasoning:
+            blank(choice.get("message") or {}, ["reasoning", "reasoning_content"])
+            for name in ("reasoning", "reasoning_content"):
+                choice.get("delta", {}).pop(name, None)
+        if self._row is not None and (logprobs := choice.get("logprobs")):
+            cut_rows(logprobs, self._row)
+            for entry in logprobs["content"] if self._respells else ():
+                entry["token"] = bytes(entry.get("bytes") or ()).decode(errors="replace")
+
+
+class VllmCompletions(_OpenAiRoute):
+    def __init__(self, request: Json, settings: CaptureSettings) -> None:
+        asked = validated(_CompletionsAsked, request)
+        if asked.echo:
+            raise Invalid(
+                "uncapturable_request",
+                "echo cannot be captured, as vLLM leaves the echoed text out when it returns ids; "
+                "remove echo, or call the engine outside the rollout's URL",
+            )
+        wants_logprobs = asked.logprobs is not None
+        self._widen(request, asked, settings, wants_logprobs)
+        wants_text = wants_logprobs and not asked.return_tokens_as_token_ids
+        self.has_heads = bool(settings.heads) and not (asked.logprob_token_ids or wants_text)
+        self.request["logprobs"] = _at_least(asked.logprobs, settings.heads if self.has_heads else 0)
+        if self.request["logprobs"] != asked.logprobs:
+            self._row = asked.logprobs
+        if self.has_heads:
+            self.request["return_tokens_as_token_ids"] = True
+
+    def _narrow_choice(self, choice: Json) -> None:
+        if self._row is not None and (logprobs := choice.get("logprobs")):
+            logprobs["top_logprobs"] = [
+                row and dict(list(islice(row.items(), 1)) + _best(row, self._row)) for row in logprobs["top_logprobs"]
+            ]
+
+
+def _best(row: dict[str, float], count: int) -> list[tuple[str, float]]:
+    return sorted(row.items(), key=lambda item: -item[1])[:count]
+
+
+class VllmGenerate(Dialect):
+    def __init__(self, request: Json, settings: CaptureSettings) -> None:
+        self.asked = asked = validated(_GenerateAsked, request)
+        row = asked.sampling_params.logprobs
+        widened = _at_least(row, _row_for(settings.heads))
+        self.request = request | {
+            "return_token_ids": True,
+            "sampling_params": request["sampling_params"] | {"logprobs": widened},
+        }
+        self.has_heads = bool(settings.heads)
+        self._row = None if widened == row else row
+        self._added = unasked(
+            prompt_token_ids=asked.return_token_ids, logprobs=row is not None, routed_experts=not settings.routes
+        )
+        self._choose_streaming(needs_whole_reply=False)
+
+    def narrow(self, event: Json) -> bool:
+        blank(event, self._added)
+        choices = event.get("choices")
+        for choice in choices or ():
+            blank(choice, self._added)
+            if self._row is not None and (logprobs := choice.get("logprobs")):
+                cut_rows(logprobs, max(self._row, 1))
+        return choices != [] or self.asked.wants_usage or not self.asked.stream

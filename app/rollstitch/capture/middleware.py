@@ -1,0 +1,76 @@
+"""Captures the model calls that an engine gets under a rollout's URL. Every other request passes untouched.
+
+    vllm serve MODEL --middleware rollstitch.capture.middleware.CaptureMiddleware
+
+The app inside sees its own paths, so its API-key check guards a rollout's URL as it does any other.
+"""
+
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rollstitch.capture.address import ADDRESS, Address, address_in
+from rollstitch.capture.asgi import header, read_json, refuse
+from rollstitch.capture.call import Call
+from rollstitch.capture.dialects import DIALECTS, GENERATING_ROUTES
+from rollstitch.capture.recorder import Clients, Recorder
+from rollstitch.capture.settings import CaptureSettings
+from rollstitch.records.errors import Invalid, RollstitchError, error_for, shown
+
+_SIDE_CALL = {"": False, "0": False, "false": False, "1": True, "true": True}
+
+
+class CaptureMiddleware:
+    """Takes the fields of `CaptureSettings` by name. They and ``token`` default to ``ROLLSTITCH_*`` variables."""
+
+    def __init__(self, app: ASGIApp, *, token: str | None = None, **settings: Any) -> None:
+        self.app = app
+        self.settings = CaptureSettings(**settings)
+        self._clients = Clients(self.settings, token)
+
+    async def close(self) -> None:
+        """The server's shutdown does this."""
+        await self._clients.close()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self.app(scope, receive, partial(self._close_at_shutdown, send))
+        elif scope["type"] == "http":
+            await self._serve(scope, receive, send)
+        else:
+            await self.app(scope, receive, send)
+
+    async def _close_at_shutdown(self, send: Send, message: Message) -> None:
+        if message["type"].startswith("lifespan.shutdown."):
+            await self.close()
+        await send(message)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        root, call = scope.get("root_path", ""), None
+        try:
+            if address := address_in(scope["path"].removeprefix(root), self.settings.run):
+                path = root + address.route
+                scope = {**scope, "path": path, "raw_path": quote(path).encode(), ADDRESS: address}
+                if scope["method"] == "POST" and address.route in GENERATING_ROUTES:
+                    call = await self._call_for(address, scope, receive)
+        except ClientDisconnect:
+            return
+        except RollstitchError as error:
+            await refuse(send, error)
+            return
+        await (self.app(scope, receive, send) if call is None else call.run(self.app, scope, receive, send))
+
+    async def _call_for(self, address: Address, scope: Scope, receive: Receive) -> Call:
+        dialects = DIALECTS[self.settings.engine]
+        if address.route not in dialects:
+            detail = f"{address.route} gives no exact tokens on {self.settings.engine}; call {' or '.join(dialects)}"
+            raise error_for(501, "uncapturable_route", detail)
+        side_call = header(scope["headers"], b"x-side-call")
+        if side_call not in _SIDE_CALL:
+            raise Invalid("invalid_request", f"X-Side-Call is {shown(side_call)}; send true or false")
+        request = await read_json(scope, receive, self.settings.max_request_mb * 2**20)
+        dialect = dialects[address.route](request, self.settings)
+        return Call(self.settings, Recorder(self._clients, address), dialect, _SIDE_CALL[side_call])

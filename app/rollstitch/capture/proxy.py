@@ -1,0 +1,113 @@
+"""The middleware around a forwarder, for engines that cannot load it.
+
+A request's own text never becomes part of an upstream URL: it only picks one of a fixed set.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+
+import aiohttp
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+from xxhash import xxh3_64_intdigest
+
+from rollstitch.capture.address import ADDRESS, SOURCE, Address
+from rollstitch.capture.asgi import read_body, refuse, until_disconnect, without
+from rollstitch.capture.dialects import DIALECTS
+from rollstitch.capture.middleware import CaptureMiddleware
+from rollstitch.capture.recorder import log
+from rollstitch.capture.settings import CaptureSettings, ProxySettings
+from rollstitch.records.errors import NotFound, RollstitchError, error_for
+
+_ONE_HOP = frozenset(
+    b"connection date expect host keep-alive proxy-authenticate proxy-authorization server te trailer "
+    b"transfer-encoding upgrade".split()
+)
+_CONNECT_SECONDS = 30
+_IDLE_SECONDS = 2  # engines close an idle connection after 5, and a request sent just then would fail
+
+
+def create_proxy(settings: ProxySettings) -> CaptureMiddleware:
+    return CaptureMiddleware(Forwarder(settings), **settings.model_dump(include=set(CaptureSettings.model_fields)))
+
+
+def upstream_of(address: Address, upstreams: Sequence[str]) -> str:
+    """Rendezvous hashing: replicas agree in any order, and removing an upstream moves only its own rollouts."""
+    return max(upstreams, key=lambda url: xxh3_64_intdigest(f"{url} {address.run} {address.rollout_id}".encode()))
+
+
+class Forwarder:
+    def __init__(self, settings: ProxySettings) -> None:
+        self._upstreams, self._in_turn = settings.upstream, itertools.cycle(settings.upstream)
+        self._routes = [("GET", "/v1/models"), *(("POST", route) for route in DIALECTS[settings.engine])]
+        self._largest_body = settings.max_request_mb * 2**20
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._live(receive, send)
+            return
+        try:
+            await self._serve(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except RollstitchError as error:
+            await refuse(send, error)
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        # Not httpx: its pool walks every connection for each request, which is quadratic in the open streams.
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("accept-encoding", "content-type"),
+        ) as self._session:
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+        await send({"type": "lifespan.shutdown.complete"})
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (scope["method"], scope["path"]) not in self._routes:
+            raise NotFound("not_found", f"the proxy serves only {', '.join(map(' '.join, self._routes))}")
+        address = scope.get(ADDRESS)
+        scope[SOURCE] = upstream = upstream_of(address, self._upstreams) if address else next(self._in_turn)
+        body = await read_body(receive, self._largest_body)
+        # Dropping the connection is what stops the engine.
+        forwarding = asyncio.create_task(self._forward(upstream, scope, body, send))
+        leaving = asyncio.create_task(until_disconnect(receive))
+        try:
+            await asyncio.wait([forwarding, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            forwarding.cancel()
+            leaving.cancel()
+        await asyncio.wait([forwarding])
+        if not forwarding.cancelled():
+            forwarding.result()
+
+    async def _forward(self, upstream: str, scope: Scope, body: bytes, send: Send) -> None:
+        headers = [
+            (name.decode(), value.decode(errors="replace")) for name, value in without(scope["headers"], _ONE_HOP)
+        ]
+        try:
+            reply = await self._session.request(
+                scope["method"], upstream + scope["path"], headers=headers, data=body or None, allow_redirects=False
+            )
+        except (aiohttp.ClientError, TimeoutError) as error:
+            log.warning("no answer from %s: %a", upstream, str(error))
+            raise error_for(502, "engine_unreachable", "the engine did not answer; try again") from None
+        async with reply:
+            if 300 <= reply.status < 400:  # the agent would follow it, to a reply that nothing captures
+                log.warning("%s redirects to %a", upstream, reply.headers.get("location"))
+                raise error_for(502, "engine_redirected", "the engine redirects; give its final URL as --upstream")
+            headers_out = [(name.lower(), value) for name, value in without(reply.raw_headers, _ONE_HOP)]
+            await send({"type": "http.response.start", "status": reply.status, "headers": headers_out})
+            try:
+                async for piece in reply.content.iter_any():
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+            except aiohttp.ClientError as error:
+                # Left unfinished, the response fails for the agent too.
+                log.warning("the reply of %s broke off: %a", upstream, str(error))
+                return
+        await send({"type": "http.response.body", "body": b""})

@@ -1,0 +1,146 @@
+"""Passes an engine's reply through the reader and on to the agent, all but its end.
+
+Agents stop reading at a ``finish_reason`` as well as at ``[DONE]``, so both wait for `release`.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import orjson
+from starlette.types import Message, Send
+
+from rollstitch.capture.asgi import Headers, header, respond, without
+from rollstitch.capture.dialects import Dialect
+from rollstitch.capture.engines import ReplyReader
+from rollstitch.capture.engines.sse import DONE, EventSplitter
+from rollstitch.capture.restream import chunks_of
+
+_LENGTH = frozenset({b"content-length", b"transfer-encoding"})
+_EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+# What narrowing raises for JSON that is no engine's reply. The reader refuses it too, and the agent gets it as it is.
+_MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError)
+
+
+def _framed(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data.replace(b"\n", b"\ndata: ")
+
+
+class Relay(ABC):
+    def __init__(self, start: Message, dialect: Dialect, reader: ReplyReader, send: Send, added: Headers) -> None:
+        self.status: int = start["status"]
+        self.fault: str | None = None  # why the reader has not seen all of the reply
+        self._headers = [*without(start.get("headers", ()), _LENGTH), *added]
+        self._dialect, self._reader, self._send = dialect, reader, send
+
+    @abstractmethod
+    async def open(self) -> None: ...
+
+    @abstractmethod
+    async def add(self, piece: bytes, is_last: bool) -> None: ...
+
+    @abstractmethod
+    async def release(self, has_failed: bool) -> None: ...
+
+    def _read(self, data: bytes) -> Any:
+        """None for what is not JSON."""
+        try:
+            event = orjson.loads(data)
+        except orjson.JSONDecodeError as error:
+            self.fault = f"the reply is compressed, cut short or not JSON ({error})"
+            return None
+        self._reader.add(event)
+        return event
+
+
+def relay_for(start: Message, dialect: Dialect, reader: ReplyReader, send: Send, added: Headers) -> Relay:
+    headers = start.get("headers", ())
+    is_stream = header(headers, b"content-type").startswith("text/event-stream")
+    is_readable = start["status"] == 200 and header(headers, b"content-encoding") in ("", "identity")
+    return (_Live if is_stream and is_readable else _Whole)(start, dialect, reader, send, added)
+
+
+class _Whole(Relay):
+    async def open(self) -> None:
+        self._pieces: list[bytes] = []
+        self._reply: Any = None
+
+    async def add(self, piece: bytes, is_last: bool) -> None:
+        self._pieces.append(piece)
+        if is_last and self.status == 200:
+            self._reply = self._read(b"".join(self._pieces))
+
+    async def release(self, has_failed: bool) -> None:
+        try:
+            headers, body = self._as_sent() if self._reply is None else self._as_asked(has_failed)
+        except _MISSHAPEN:
+            headers, body = self._as_sent()
+        await respond(self._send, self.status, headers, body)
+
+    def _as_sent(self) -> tuple[Headers, bytes]:
+        return self._headers, b"".join(self._pieces)
+
+    def _as_asked(self, has_failed: bool) -> tuple[Headers, bytes]:
+        reply, dialect = self._reply, self._dialect
+        dialect.narrow(reply)
+        if not dialect.restreams:
+            return self._headers, orjson.dumps(reply)
+        chunks = [reply] if has_failed and "choices" not in reply else chunks_of(reply, dialect.asked.wants_usage)
+        body = b"".join(map(_framed, [*map(orjson.dumps, chunks), DONE]))
+        return [*without(self._headers, frozenset(dict(_EVENT_STREAM))), *_EVENT_STREAM], body
+
+
+class _Live(Relay):
+    async def open(self) -> None:
+        self._splitter = EventSplitter()
+        self._held: list[bytes] = []
+        self._held_choices: set[object] = set()
+        self._first_error: int | None = None  # its place among the held events
+        await self._send({"type": "http.response.start", "status": self.status, "headers": self._headers})
+
+    async def add(self, piece: bytes, is_last: bool) -> None:
+        events = self._splitter.feed(piece)
+        if is_last:
+            events += self._splitter.close()
+        # An engine's comments keep an idle connection open.
+        live = b"".join(map(self._pass, events)) if events else b":\n\n" if piece.startswith(b":") else b""
+        if live:
+            await self._send({"type": "http.response.body", "body": live, "more_body": True})
+
+    def _pass(self, data: bytes) -> bytes:
+        """The event as the agent is to have it now, which is empty if it is held or dropped."""
+        event = None if data == DONE else self._read(data)
+        try:
+            if event is not None:
+                if not self._dialect.narrow(event):
+                    self._keep_fingerprint(event)
+                    return b""
+                data = orjson.dumps(event)
+                if not (self._dialect.ending(event) or (self._held and self._must_wait(event))):
+                    return b"data: %b\n\n" % data
+                self._held_choices.update(_choices_in(event))
+                if self._first_error is None and event.get("error"):
+                    self._first_error = len(self._held)
+        except _MISSHAPEN:
+            pass
+        self._held.append(data)
+        return b""
+
+    def _keep_fingerprint(self, dropped: dict[str, Any]) -> None:
+        """vLLM puts it on the last chunk, which without our request for usage would have been the one before."""
+        if self._held and not dropped["choices"] and (fingerprint := dropped.get("system_fingerprint")):
+            self._held[-1] = orjson.dumps(orjson.loads(self._held[-1]) | {"system_fingerprint": fingerprint})
+
+    def _must_wait(self, event: dict[str, Any]) -> bool:
+        """With n > 1, the choices that have not finished stay live."""
+        return self._first_error is not None or not self._held_choices.isdisjoint(_choices_in(event))
+
+    async def release(self, has_failed: bool) -> None:
+        # A choice that finished before an error is cancelled with the rest, so the agent must not see it finish.
+        first = (self._first_error or 0) if has_failed else 0
+        await self._send({"type": "http.response.body", "body": b"".join(map(_framed, self._held[first:]))})
+
+
+def _choices_in(event: dict[str, Any]) -> list[object]:
+    if "meta_info" in event:
+        return [event.get("index", 0)]
+    return [choice.get("index") for choice in event.get("choices") or ()]

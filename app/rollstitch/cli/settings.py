@@ -1,0 +1,79 @@
+"""A command whose flags are derived from a settings model, so a new setting needs no change here.
+
+Flags reach the model as text, just as variables do, so one validator judges both.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args, get_origin
+
+import typer
+
+from rollstitch.cli.terminal import fail
+
+if TYPE_CHECKING:
+    from pydantic.fields import FieldInfo
+    from pydantic_settings import BaseSettings
+
+Model = TypeVar("Model", bound="BaseSettings")
+METAVARS: dict[object, str] = {int: "INTEGER", float: "NUMBER"}
+
+
+def run_with_settings(context: typer.Context, model: type[Model], run: Callable[[Model], None]) -> None:
+    from rollstitch.records.errors import RollstitchError
+
+    def start(**flags: Any) -> None:
+        settings = _settings(model, {name: value for name, value in flags.items() if value is not None})
+        try:
+            run(settings)
+        except RollstitchError as error:
+            fail(error.detail)
+
+    parameters = [_parameter(name, field) for name, field in model.model_fields.items()]
+    vars(start)["__signature__"] = inspect.Signature(parameters)
+    command = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+    command.command(help=f"{context.command.help} A flag wins over its variable.")(start)
+    command(context.args, prog_name=context.command_path)
+
+
+def _settings(model: type[Model], flags: dict[str, Any]) -> Model:
+    from pydantic import ValidationError
+    from pydantic_settings import SettingsError
+
+    try:
+        return model(**flags)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        is_missing = problem["type"] == "missing"
+        names = [
+            _flag(name) if name in flags or is_missing else _variable(name) for name in map(str, problem["loc"][:1])
+        ]
+        fail(": ".join([*names, problem["msg"].removeprefix("Value error, ")]))
+    except SettingsError as error:
+        fail(f'{error}; write a list in a variable as JSON, such as ["a", "b"]')
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    kinds = (field.annotation, *get_args(field.annotation))
+    repeats = any(get_origin(kind) in (list, tuple, set, frozenset) for kind in kinds)
+    default = None if field.is_required() else field.get_default(call_default_factory=True)
+    notes = ["Repeatable."] * repeats + [f"`{_variable(name)}`"]
+    option = typer.Option(
+        f"{_flag(name)}/--no-{_flag(name)[2:]}" if bool in kinds else _flag(name),
+        help=" ".join([field.description or "", *notes]),
+        metavar=None if bool in kinds else next((METAVARS[kind] for kind in kinds if kind in METAVARS), "TEXT"),
+        show_default=False if default in (None, "", [], ()) else str(default),
+    )
+    parsed: Any = bool if bool in kinds else list[str] if repeats else str
+    annotation = Annotated[parsed | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _variable(name: str) -> str:
+    return "ROLLSTITCH_" + name.upper()
