@@ -11,7 +11,7 @@ _TEXT_KEYS = {"type", "text"}
 _MEDIA_FIELDS = ("image_data", "audio_data", "video_data", "multimodal_data", "content_parts")
 _PROCESSING_FIELDS = ("mm_processor_kwargs", "media_io_kwargs", "images_config", "max_dynamic_patch")
 _LONGEST_PATH = 4096  # a longer string without a scheme can only be the content itself
-_NO_REFERENCE = ("type", "detail", "format", "text", "modality", "data")
+_NO_REFERENCE = ("type", "detail", "format", "text", "modality")
 
 
 def placeholders_in(given: dict[str, Any]) -> Placeholders:
@@ -66,7 +66,10 @@ def _is_media(part: object) -> bool:
 
 def _is_inline(value: object) -> bool:
     if isinstance(value, dict):
-        return all(name in _NO_REFERENCE or _is_inline(inner) for name, inner in value.items())
+        return all(
+            "://" not in str(inner)[:16] if name == "data" else name in _NO_REFERENCE or _is_inline(inner)
+            for name, inner in value.items()
+        )
     if isinstance(value, list):
         return all(map(_is_inline, value))
     if isinstance(value, str):

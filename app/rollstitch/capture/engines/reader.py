@@ -45,7 +45,8 @@ class ReplyReader:
         """Takes a parsed stream event or a whole parsed reply. It never raises, and the caller may then change it."""
         for each in event if isinstance(event, list) else (event,):
             try:
-                if (message := _error_message(each)) is not None:
+                if error := each if each.get("object") == "error" else each.get("error"):
+                    message = str(error.get("message") if isinstance(error, dict) else error)
                     raise EngineFailed(f"the engine reported an error: {message[:_LONGEST_MESSAGE]}")
                 if self._fault is None:
                     self._reply.add(each)
@@ -53,8 +54,8 @@ class ReplyReader:
                 self._fault = failure
             except Uncapturable as refusal:
                 self._fault = self._fault or refusal
-            except _MISSHAPEN as error:
-                self._fault = self._fault or _misshapen(error)
+            except _MISSHAPEN as cause:
+                self._fault = self._fault or _misshapen(cause)
 
     def captures(self, rollout_id: str, model_call_id: str, **fields: Any) -> list[Json]:
         """One for each choice, with ``fields`` added. Choice i > 0 is the call ``{model_call_id}.{i}``."""
@@ -78,7 +79,7 @@ class ReplyReader:
             call_id = f"{model_call_id}.{index}" if index else model_call_id
             status = "incomplete" if choice.finish_reason in ("length", *ABORTS) else "completed"
             read = tokens | reply.labels | choice.own_labels
-            read |= {"media": media, "output_items": choice.message.items(call_id, status)}
+            read |= {"media": fields.get("media", media), "output_items": choice.message.items(call_id, status)}
             captures.append({"rollout_id": rollout_id, "model_call_id": call_id} | fields | _stated(read))
         return captures
 
@@ -118,13 +119,6 @@ def _parsed(text: bytes) -> Any:
     if isinstance(value, Unreadable):
         raise Uncapturable(f"the reply is cut short, or is not JSON; {WHOLE_REPLY}")
     return value
-
-
-def _error_message(event: Json) -> str | None:
-    error = event if event.get("object") == "error" else event.get("error")
-    if not error:
-        return None
-    return str(error.get("message") if isinstance(error, dict) else error)
 
 
 def _stated(fields: Json) -> Json:

@@ -1,9 +1,7 @@
 """The per-token parts of a reply, gathered flat as they arrive: ids, heads and sampling masks."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -42,12 +40,16 @@ class Rows:
     logprobs: list[Any] = field(default_factory=list)  # like tokens; none in a sampling mask
     counts: list[int] = field(default_factory=list)
 
+    def add_row(self, entries: list[Any] | None, token: str | int, logprob: str | int) -> None:
+        """For a row of entries that hold their token and their logprob under these keys."""
+        if entries:
+            self.tokens += [entry[token] for entry in entries]
+            self.logprobs += [entry[logprob] for entry in entries]
+        self.counts.append(len(entries) if entries else 0)
+
     def add_entries(self, rows: list[Any], token: str | int, logprob: str | int) -> None:
-        """For rows that list entries, which hold their token and their logprob under these keys."""
-        entries = list(chain.from_iterable(filter(None, rows)))
-        self.tokens += map(itemgetter(token), entries)
-        self.logprobs += map(itemgetter(logprob), entries)
-        self._count(rows)
+        for entries in rows:
+            self.add_row(entries, token, logprob)
 
     def add_mappings(self, rows: list[Any]) -> None:
         """For rows that map tokens to logprobs."""
@@ -56,9 +58,6 @@ class Rows:
 
     def add_ids(self, rows: list[Any]) -> None:
         self.tokens += chain.from_iterable(filter(None, rows))
-        self._count(rows)
-
-    def _count(self, rows: Iterable[Any]) -> None:
         self.counts += [len(row) if row else 0 for row in rows]
 
     def carrier(self, name: str) -> dict[str, Array] | None:
@@ -69,7 +68,7 @@ class Rows:
         ids, counts = id_array(name, tokens), np.array(self.counts, np.int32)
         parts = {"ids": ids}
         if self.logprobs:
-            parts["logprobs"] = np.array(self.logprobs, np.float64)  # null becomes NaN
+            parts["logprobs"] = np.fromiter(self.logprobs, np.float64, len(ids))  # null becomes NaN
         row_of = np.arange(len(counts), dtype=np.int64).repeat(counts)
         keys = row_of << 32 | ids
         usable = ~np.isnan(parts["logprobs"]) if self.logprobs else np.ones(len(ids), bool)

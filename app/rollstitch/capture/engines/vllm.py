@@ -2,7 +2,6 @@
 
 import base64
 import io
-from operator import itemgetter
 
 import numpy as np
 
@@ -40,10 +39,14 @@ class VllmReply(Reply):
                 "the reply has no choices; only /v1/chat/completions, /v1/completions and /inference/v1/generate "
                 "give exact tokens, so call one of them"
             )
-        self.labels["model"] = event.get("model") or self.labels["model"]
-        self.labels["response_id"] = event.get("id") or event.get("request_id")
-        self.take_shared_prompt(event.get("prompt_token_ids"))
-        self.take_usage(event)
+        # This runs for every token of a stream, so what most events lack is tested for here, without a call.
+        if not self.choices:
+            self.labels["model"] = event.get("model") or self.labels["model"]
+            self.labels["response_id"] = event.get("id") or event.get("request_id")
+        if prompt := event.get("prompt_token_ids"):
+            self.take_shared_prompt(prompt)
+        if event.get("usage"):
+            self.take_usage(event)
         if places := event.get("mm_placeholders"):
             self.placeholders = placeholders_in(places)
         for given in event["choices"]:
@@ -74,20 +77,22 @@ def _add_choice(choice: Choice, given: Json) -> None:
         choice.message.text.append(text)
     if mask := given.get("sampling_mask"):
         choice.mask.add_ids(mask)
-    choice.take_prompt(given.get("prompt_token_ids"))
-    choice.take_versions(given.get("weight_versions"))
-    choice.routes = given.get("routed_experts") or choice.routes
-    choice.finish_reason = given.get("finish_reason") or choice.finish_reason
-    if choice.finish_reason == "error":
-        raise EngineFailed("vLLM ended the generation with an error")
+    if prompt := given.get("prompt_token_ids"):
+        choice.take_prompt(prompt)
+    if finish_reason := given.get("finish_reason"):
+        if finish_reason == "error":
+            raise EngineFailed("vLLM ended the generation with an error")
+        choice.finish_reason, choice.routes = finish_reason, given.get("routed_experts")
+        choice.take_versions(given.get("weight_versions"))
 
 
 def _add_logprobs(choice: Choice, logprobs: Json) -> None:
     if entries := logprobs.get("content"):
         token = "token_id" if "token_id" in entries[0] else "token"
-        choice.named += map(itemgetter(token), entries)
-        choice.logprobs += map(itemgetter("logprob"), entries)
-        choice.heads.add_entries([entry.get("top_logprobs") for entry in entries], token, "logprob")
+        for entry in entries:
+            choice.named.append(entry[token])
+            choice.logprobs.append(entry["logprob"])
+            choice.heads.add_row(entry.get("top_logprobs"), token, "logprob")
     elif values := logprobs.get("token_logprobs"):
         choice.named += logprobs["tokens"]
         choice.logprobs += values

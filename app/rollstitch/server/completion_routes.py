@@ -1,0 +1,91 @@
+"""Takes an engine's request and raw reply, and stores what they come to: captures, a cancel or a mask."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import orjson
+import xxhash
+from pydantic import Field
+from starlette.responses import Response
+
+from rollstitch.capture.engines import Engine, EngineFailed, Uncapturable, events_of, read_reply
+from rollstitch.records.arrays import TokenIds
+from rollstitch.records.capture import MediaSpan
+from rollstitch.records.errors import Invalid, validated
+from rollstitch.records.fields import Id, JsonObject, Label, Natural, StrictModel, is_id
+from rollstitch.records.framing import Unreadable
+from rollstitch.records.replies import IngestReport
+from rollstitch.server.access import PUSH
+from rollstitch.server.exchange import Exchange
+from rollstitch.server.rollout_routes import report_of
+from rollstitch.server.routing import Routes
+
+routes = Routes()
+_NAMELESS_CALL = "unreadable-reply"
+
+
+class Completion(StrictModel):
+    """One call to an engine, as it crossed the wire."""
+
+    engine: Engine
+    request: dict[str, Any]
+    response: Annotated[Any, Field(description="Parsed JSON, a list of parsed stream events, or the raw JSON or SSE.")]
+    model_call_id: Id | None = None
+    prompt_token_ids: TokenIds | None = None
+    route_shape: Annotated[list[Annotated[Natural, Field(ge=1)]], Field(min_length=2, max_length=2)] | None = None
+    media: list[MediaSpan] | None = None
+    attempt: Natural | None = None
+    side_call: bool | None = None
+    parent_call_id: Id | None = None
+    source: Label | None = None
+    created_at: Annotated[float, Field(ge=0)] | None = None
+    logprobs_mode: Literal["raw", "processed"] | None = None
+    metadata: JsonObject | None = None
+
+
+@dataclass
+class CompletionReport(IngestReport):
+    model_call_ids: list[str] = field(default_factory=list)  # one for each choice that was read
+    cancelled: str | None = None  # the engine's error, if that was its reply
+
+
+@routes.add("POST", "/v1/rollouts/{rollout_id}/completions", PUSH, body=Completion, reply=CompletionReport)
+async def push_completion(exchange: Exchange) -> Response:
+    """Reads an engine's reply into one capture for each choice, and replies once they are durable.
+
+    A reply that gives no exact capture is refused, and masks the rollout unless the same call is then sent in a form
+    that does. An engine's error cancels the call.
+    """
+    rollout_id = exchange.key.rollout_id
+    records, report = await exchange.read(partial(_records, rollout_id))
+    intake = exchange.service.intake(exchange.run, rollout_id)
+    intake.report = report
+    await intake.store(lambda: records, is_large=len(records) > 1)
+    return report_of(exchange, intake)
+
+
+def _records(rollout_id: str, body: Any) -> tuple[list[Any], CompletionReport]:
+    stated = body if isinstance(body, dict) else {}
+    call = {"rollout_id": rollout_id, "model_call_id": _NAMELESS_CALL, "attempt": stated.get("attempt") or 0}
+    if is_named := is_id(stated.get("model_call_id")):
+        call["model_call_id"] = stated["model_call_id"]
+    try:
+        events = events_of(stated.get("response"))
+        if not is_named:
+            call["model_call_id"] = _id_of(events)
+        arguments: dict[str, Any] = vars(validated(Completion, body)) | call | {"response": events}
+        captures = read_reply(**arguments)
+    except EngineFailed as failure:
+        return [call | {"kind": "cancel", "reason": failure.detail}], CompletionReport(cancelled=failure.detail)
+    except Invalid as refusal:
+        return [Unreadable(refusal.detail, call, refusal.code)], CompletionReport()
+    return captures, CompletionReport(model_call_ids=[capture["model_call_id"] for capture in captures])
+
+
+def _id_of(events: list[Any]) -> str:
+    """The same for a reply in any encoding, so that a resend is a duplicate."""
+    try:
+        return "reply-" + xxhash.xxh3_128_hexdigest(orjson.dumps(events, option=orjson.OPT_SORT_KEYS))
+    except TypeError as error:
+        raise Uncapturable(f"response holds what no engine sends ({error}); pass it unchanged") from None

@@ -1,0 +1,75 @@
+import pytest
+
+from rollstitch import assemble
+from rollstitch.capture.engines import read_reply
+
+CAT, DOG, SCREEN = "data:image/png;base64,Y2F0", "data:image/png;base64,ZG9n", "file:///screen.png"
+PLACES = {"image": [{"offset": 1, "length": 2}]}
+
+
+def chat(url):
+    return {
+        "messages": [{"content": [{"type": "text", "text": "?"}, {"type": "image_url", "image_url": {"url": url}}]}]
+    }
+
+
+def parts(url):
+    return {"token_ids": [1, 9], "content_parts": [{"type": "image_url", "url": url}]}
+
+
+def features(digest):
+    return {"token_ids": [1, 9, 9], "features": {"mm_placeholders": PLACES, "mm_hashes": {"image": [digest]}}}
+
+
+def sound(data):
+    return {"messages": [{"content": [{"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}]}]}
+
+
+def capture(request, call_id="a", prompt=(1, 9, 9), **fields):
+    choice = {"index": 0, "token_ids": [5], "finish_reason": "stop"}
+    reply = {"prompt_token_ids": list(prompt), "mm_placeholders": PLACES if "content_parts" in request else None}
+    reply["choices"] = [choice | {"logprobs": {"content": [{"token_id": 5, "logprob": -1.0}]}}]
+    return read_reply("vllm", request, reply, "r", call_id, **fields)[0]
+
+
+def do_chain(first, second):
+    trajectory = assemble([capture(first), capture(second, "b", [1, 9, 9, 5, 2])])
+    return any(call.parent_call_id == "a" for call in trajectory.calls)
+
+
+@pytest.mark.parametrize("request_", [chat, parts, features, sound])
+def test_calls_chain_only_if_their_media_are_the_same(request_):
+    assert do_chain(request_(CAT), request_(CAT))
+    assert not do_chain(request_(CAT), request_(DOG))
+
+
+@pytest.mark.parametrize("request_", [chat, parts, sound])
+def test_media_behind_an_address_may_have_changed_and_so_never_chain(request_):
+    assert not do_chain(request_(SCREEN), request_(SCREEN))
+
+
+def test_the_same_image_processed_otherwise_is_another_image():
+    assert not do_chain(chat(CAT), chat(CAT) | {"mm_processor_kwargs": {"do_resize": False}})
+
+
+def test_the_engines_placeholders_are_the_spans():
+    assert capture(features("h"))["media"] == [{"offset": 1, "length": 2, "digest": "h"}]
+    assert [(span["offset"], span["length"]) for span in capture(parts(CAT))["media"]] == [(1, 2)]
+
+
+def test_a_sender_that_knows_the_spans_can_state_them():
+    spans = [{"offset": 1, "length": 2, "digest": "screen-7"}]
+    assert capture(chat(SCREEN), media=spans)["media"] == spans
+
+
+def test_text_parts_are_no_media():
+    assert "media" not in capture({"messages": [{"content": [{"type": "text", "text": CAT}, "more"]}]})
+
+
+def test_sglangs_image_data_are_media():
+    meta = {"finish_reason": {"type": "stop"}, "completion_tokens": 0}
+    digests = {
+        read_reply("sglang", request, {"output_ids": [], "meta_info": meta}, "r", "c")[0]["media"][0]["digest"]
+        for request in ({"input_ids": [1], "image_data": [image]} for image in (CAT, DOG, CAT))
+    }
+    assert len(digests) == 2
