@@ -4,18 +4,11 @@ import time
 import uuid
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 import msgpack
-from redis import Redis, RedisCluster, RedisError
-from redis.backoff import NoBackoff
-from redis.exceptions import OutOfMemoryError, RedisClusterException
-from redis.retry import Retry
 
-from rollstitch.records.errors import Unavailable
 from rollstitch.store import redis_scripts as scripts
 from rollstitch.store.protocol import (
     ACTIVITY_MINUTES,
@@ -26,11 +19,11 @@ from rollstitch.store.protocol import (
     Scan,
     Seen,
     Stored,
-    StoreFull,
     UnusableStore,
     check_format,
     joined_labels,
 )
+from rollstitch.store.redis_connection import FAILURES, Command, RedisConnection
 from rollstitch.store.redis_durability import durability_faults
 
 SHARDS = 64  # part of the stored format
@@ -47,6 +40,7 @@ class _Part(NamedTuple):
     keys: list[str]
     arguments: list[Any]
     size: int = 0
+    frees_memory: bool = False
 
 
 def _prefix_of(key: Key) -> str:
@@ -59,60 +53,32 @@ def _table_and_log(prefix: str, key: Key) -> list[str]:
 
 class RedisStore:
     def __init__(self, url: str, waive_durability: bool = False) -> None:
-        parts = urlsplit(url)
-        self._where = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"  # without the password
-        self._is_cluster = parts.scheme.endswith("+cluster")
-        # The service's clients retry, with a deadline. Retrying here as well would only hold up the lane.
-        options: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "socket_timeout": 60, "socket_connect_timeout": 2}
+        self._redis = RedisConnection(url)
         try:
-            kind: Any = RedisCluster if self._is_cluster else Redis
-            self._client: Any = kind.from_url(url.replace("+cluster", "", 1), protocol=2, **options)
             self.store_id = self._prepare(waive_durability)
-        except (RedisError, RedisClusterException, ValueError) as error:
-            raise UnusableStore(f"cannot use the store at {self._where} ({error}); check --store") from None
+        except FAILURES as error:
+            raise self._redis.unusable(error) from None
 
     def _prepare(self, waive_durability: bool) -> str:
-        if not self._is_cluster and self._client.info("cluster").get("cluster_enabled"):
-            raise UnusableStore(f"{self._where} is a node of a cluster; name it as redis+cluster://")
-        if not waive_durability and (faults := durability_faults(self._client)):
+        client, where = self._redis.client, self._redis.where
+        if not waive_durability and (faults := durability_faults(client)):
             raise UnusableStore(
-                f"{self._where} could lose acknowledged records: {'; '.join(faults)}. "
+                f"{where} could lose acknowledged records: {'; '.join(faults)}. "
                 "Change that, or accept the risk with --waive-durability"
             )
-        if not self._client.hexists(_META, "store_id"):
-            self._client.hsetnx(_META, "format", FORMAT_VERSION)
-            self._client.hsetnx(_META, "store_id", uuid.uuid4().hex)
-        version, store_id = self._client.hmget(_META, "format", "store_id")
-        check_format(int(version), self._where)
-        return str(store_id.decode())
-
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except OutOfMemoryError as error:
-            raise StoreFull from error
-        except (RedisError, RedisClusterException) as error:
-            cause = str(error).rpartition("caused error: ")[2][:200]  # a pipeline's error quotes the command first
-            if "OOM command not allowed" in cause:
-                raise StoreFull from error
-            raise Unavailable("store_unavailable", f"the store failed ({cause}); send this again") from error
-
-    def _execute(self, commands: Sequence[Sequence[Any]]) -> list[Any]:
-        with self._reaching():
-            if len(commands) == 1:
-                return [self._client.execute_command(*commands[0])]
-            pipeline = self._client.pipeline(transaction=False)
-            for command in commands:
-                pipeline.execute_command(*command)
-            return list(pipeline.execute())
+        check_format(int(client.hget(_META, "format") or 0), where)
+        if not client.hexists(_META, "store_id"):  # a full server refuses even a write that would change nothing
+            client.hsetnx(_META, "format", FORMAT_VERSION)
+            client.hsetnx(_META, "store_id", uuid.uuid4().hex)
+        return str(client.hget(_META, "store_id").decode())
 
     def _run_for_each(self, script: str, parts: list[_Part]) -> list[Any]:
         """One reply per part, from as few calls as slots allow."""
         calls: list[list[int]] = []
         filling: dict[str, tuple[list[int], int]] = {}
-        for place, part in enumerate(parts):
-            slot = part.prefix if self._is_cluster else ""
+        # A full server stops a script at its first write unless that one frees memory, so those go first.
+        for place, part in sorted(enumerate(parts), key=lambda each: not each[1].frees_memory):
+            slot = part.prefix if self._redis.is_cluster else ""
             places, size = filling.get(slot, ([], 0))
             if not places or size + part.size > _SCRIPT_BYTES:
                 calls.append(places := [])
@@ -126,12 +92,12 @@ class RedisStore:
                 ["EVAL", script, len(keys), *keys, *(a for place in places for a in parts[place].arguments)]
             )
         replies: dict[int, Any] = {}
-        for places, reply in zip(calls, self._execute(commands), strict=True):
+        for places, reply in zip(calls, self._redis.run_all(commands), strict=True):
             replies.update(zip(places, reply, strict=True))
         return [replies[place] for place in range(len(parts))]
 
-    def _on_every_shard(self, command: Callable[[str], Sequence[Any]]) -> list[Any]:
-        return self._execute([command(prefix) for prefix in _PREFIXES])
+    def _on_every_shard(self, command: Callable[[str], Command]) -> list[Any]:
+        return self._redis.run_all([command(prefix) for prefix in _PREFIXES])
 
     def read(self, wanted: Mapping[Key, Seen]) -> list[Stored | None]:
         parts = [
@@ -144,14 +110,15 @@ class RedisStore:
         ]
 
     def payloads(self, key: Key, epoch: int, indexes: Sequence[int]) -> list[bytes | None]:
-        keys = _table_and_log(_prefix_of(key), key)
-        (found,) = self._execute([["EVAL", scripts.PAYLOADS, 2, *keys, key.rollout_id, epoch, *indexes]])
-        return list(found)
+        if not indexes:
+            return []
+        _, log = _table_and_log(_prefix_of(key), key)
+        return list(self._redis.run("HMGET", log, *[f"p{epoch}:{index}" for index in indexes]))
 
     def record(self, key: Key) -> Found | None:
         prefix = _prefix_of(key)
         keys = f"{prefix}table:{key.run}", f"{prefix}index:{key.run}"
-        ((opened, head, record),) = self._execute([["EVAL", scripts.RECORD, 2, *keys, key.rollout_id]])
+        opened, head, record = self._redis.run("EVAL", scripts.RECORD, 2, *keys, key.rollout_id)
         return None if opened is None else Found(int(float(opened)), key.rollout_id, head or b"", record)
 
     def commit(self, changes: Sequence[Change]) -> list[bool]:
@@ -170,7 +137,7 @@ class RedisStore:
         found: list[Found] = []
         while len(found) < scan.limit:
             keys = ([f"{prefix}table:{scan.run}", f"{prefix}index:{scan.run}"] for prefix in _PREFIXES)
-            replies = self._execute([["EVAL", scripts.SCAN, 2, *pair, start, end, *options] for pair in keys])
+            replies = self._redis.run_all([["EVAL", scripts.SCAN, 2, *pair, start, end, *options] for pair in keys])
             reach = min((sign * int(float(reply[0])) for reply in replies if reply[0]), default=None)
             rows = (reply[at : at + 4] for reply in replies for at in range(1, len(reply), 4))
             merged = [Found(int(float(opened)), name.decode(), head, record) for opened, name, head, record in rows]
@@ -186,8 +153,9 @@ class RedisStore:
     def runs(self) -> dict[str, int]:
         names = self._on_every_shard(lambda prefix: ["SMEMBERS", f"{prefix}runs"])
         held = [(prefix, name.decode()) for prefix, runs in zip(_PREFIXES, names, strict=True) for name in runs]
+        sizes = self._redis.run_all([["ZCARD", f"{prefix}index:{run}"] for prefix, run in held])
         counts = Counter[str]()
-        for (_, run), count in zip(held, self._execute([["ZCARD", f"{p}index:{run}"] for p, run in held]), strict=True):
+        for (_, run), count in zip(held, sizes, strict=True):
             counts[run] += count
         return dict(+counts)
 
@@ -195,22 +163,21 @@ class RedisStore:
         return _summed(self._on_every_shard(lambda prefix: ["HGETALL", f"{prefix}totals:{run}"]))
 
     def activity(self, run: str, since_minute: int) -> dict[tuple[int, str], int]:
-        hours = range(since_minute // 60, int(time.time()) // 3600 + 1)
-        sums = _summed(self._execute([["HGETALL", f"{p}activity:{run}/{hour}"] for p in _PREFIXES for hour in hours]))
+        now = int(time.time()) // 60
+        hours = range(max(since_minute, now - ACTIVITY_MINUTES) // 60, now // 60 + 1)
+        keys = [f"{prefix}activity:{run}/{hour}" for prefix in _PREFIXES for hour in hours]
+        sums = _summed(self._redis.run_all([["HGETALL", key] for key in keys]))
         by_minute = ((field.partition(" "), amount) for field, amount in sums.items())
         return {(int(minute), name): amount for (minute, _, name), amount in by_minute if int(minute) >= since_minute}
 
     def size(self) -> int:
-        with self._reaching():
-            nodes = self._client.get_primaries() if self._is_cluster else []
-            servers = [self._client.get_redis_connection(node) for node in nodes] or [self._client]
-            return sum(int(server.info("memory")["used_memory"]) for server in servers)
+        return self._redis.used_memory()
 
     def probe(self) -> None:
         self._on_every_shard(lambda prefix: ["INCRBY", f"{prefix}probes", 1])
 
     def close(self) -> None:
-        self._client.close()
+        self._redis.client.close()
 
 
 def _commit(change: Change, minute: int) -> _Part:
@@ -229,6 +196,7 @@ def _commit(change: Change, minute: int) -> _Part:
     }
     if change.epoch:
         plan["state"] = f"{change.epoch} {seen.revision + 1} {change.first_index + len(rows)}"
+        plan["payload_field"] = f"p{change.epoch}:"
     if filing := change.filing:
         plan |= {"head": filing.head, "labels": joined_labels(filing.labels), "opened": str(filing.opened)}
     if change.record is not None:
@@ -237,7 +205,8 @@ def _commit(change: Change, minute: int) -> _Part:
     arguments = [msgpack.packb(plan, use_bin_type=False), *(part or b"" for row in rows for part in row)]
     prefix = _prefix_of(key)
     keys = [*_table_and_log(prefix, key), f"{prefix}index:{key.run}", f"{prefix}runs", f"{prefix}totals:{key.run}"]
-    return _Part(prefix, [*keys, f"{prefix}activity:{key.run}/{minute // 60}"], arguments, sum(map(len, arguments)))
+    keys.append(f"{prefix}activity:{key.run}/{minute // 60}")
+    return _Part(prefix, keys, arguments, sum(map(len, arguments)), frees_memory=plan["clears"])
 
 
 def _summed(hashes: list[dict[bytes, bytes]]) -> dict[str, int]:

@@ -18,9 +18,15 @@ def durability_faults(client: Redis | RedisCluster) -> list[str]:
         # A replica that takes over may lack acknowledged writes, and any node may become a replica.
         needed = _DURABLE | {"cluster-replica-no-failover": "yes"}
         nodes = sorted(client.get_nodes(), key=lambda node: node.name)  # type: ignore[no-untyped-call]
-        return [
+        faults = [
             f"{node.name}: {fault}" for node in nodes for fault in _unmet(client.get_redis_connection(node), needed)
         ]
+        # The map of slots leaves out a replica that is new or down. Its peers still know whether it would take over.
+        members: Any = client.cluster_nodes()
+        for name in sorted(members.keys() - {node.name for node in nodes}):
+            if "slave" in members[name]["flags"] and "nofailover" not in members[name]["flags"]:
+                faults.append(f"{name}: cluster-replica-no-failover is no but must be yes")
+        return faults
     faults = _unmet(client, _DURABLE)
     replication: Any = client.info("replication")
     if replication["role"] != "master":

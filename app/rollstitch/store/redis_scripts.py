@@ -2,7 +2,8 @@
 
 For each shard and run there is a *table* (a hash: ``s:ID`` is "epoch revision length", and ``h:``, ``l:`` and ``r:``
 are the head, labels and public record), an *index* (ids by when they were opened), *totals* and hourly *activity*.
-Each rollout has a *log* (a hash: ``eN`` and ``pN`` are entry and payload N). Epochs pass 2^53, so they stay strings.
+Each rollout has a *log* (a hash: ``eN`` is entry N, and ``pEPOCH:N`` its payload, which can so be read without a
+script). Epochs pass 2^53, so they stay strings.
 """
 
 # KEYS: table, log of each rollout. ARGV: id, epoch seen, length seen of each. Replies with state, head, new entries.
@@ -21,16 +22,6 @@ for n = 1, #KEYS / 2 do
     replies[n] = found
 end
 return replies
-"""
-
-# KEYS: table, log. ARGV: id, epoch, then indexes.
-PAYLOADS = """
-local state, payloads = redis.call('HGET', KEYS[1], 's:' .. ARGV[1]), {}
-local is_current = state and string.match(state, '^%d+') == ARGV[2]
-for n = 3, #ARGV do
-    payloads[n - 2] = is_current and redis.call('HGET', KEYS[2], 'p' .. ARGV[n])
-end
-return payloads
 """
 
 # KEYS: table, log, index, runs, totals, activity of each change. ARGV: for each, a msgpack plan and then its rows.
@@ -61,7 +52,7 @@ for n = 0, #KEYS / 6 - 1 do
                 if payload == '' then
                     redis.call('HSET', log, 'e' .. number, entry)
                 else
-                    redis.call('HSET', log, 'e' .. number, entry, 'p' .. number, payload)
+                    redis.call('HSET', log, 'e' .. number, entry, plan.payload_field .. number, payload)
                 end
             end
         else
