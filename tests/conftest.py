@@ -1,5 +1,8 @@
+import functools
 import json
+import shutil
 import uuid
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -7,10 +10,60 @@ import pytest
 from rollstitch import AsyncClient
 from tests.support import ServerProcess, byte_tokenizer
 
+BACKENDS = ("sqlite", "redis", "cluster")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--store", choices=BACKENDS, default="sqlite", help="the backend of the shared server")
+
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    process = ServerProcess(tmp_path_factory.mktemp("store"))
+def start_redis(tmp_path_factory):
+    """Starts a durable Redis, or a cluster of three, that lasts for the session."""
+    from benchmarks import redis_servers  # here, because only these tests need the redis package
+
+    if not shutil.which(redis_servers.PROGRAM):
+        pytest.skip(f"{redis_servers.PROGRAM} is not installed")
+    with ExitStack() as running:
+
+        def start(backend="redis", *settings):
+            kind = {"redis": redis_servers.one_server, "cluster": redis_servers.cluster}[backend]
+            return running.enter_context(kind(tmp_path_factory.mktemp(backend), *settings))
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def shared_redis(start_redis):
+    return functools.cache(start_redis)
+
+
+@pytest.fixture
+def empty_redis(shared_redis):
+    """From a backend's name to its servers, emptied. Settings that the test changes are put back."""
+    used = []
+
+    def empty(backend="redis"):
+        used.append(shared_redis(backend))
+        return used[-1]
+
+    yield empty
+    for deployment in used:
+        deployment.reset()
+
+
+@pytest.fixture(params=BACKENDS)
+def location(request, tmp_path):
+    """What ``--store`` takes, for an empty store of each backend."""
+    return str(tmp_path) if request.param == "sqlite" else request.getfixturevalue("empty_redis")(request.param).url
+
+
+@pytest.fixture(scope="session")
+def server(request, tmp_path_factory):
+    if (backend := request.config.getoption("--store")) == "sqlite":
+        process = ServerProcess(tmp_path_factory.mktemp("store"))
+    else:
+        process = ServerProcess(request.getfixturevalue("start_redis")(backend).url)
     yield process
     process.stop()
 

@@ -1,19 +1,17 @@
-"""To hold another backend to the contract, add it to ``BACKENDS``: a function from a scratch folder to a store."""
+"""Every backend of the ``location`` fixture is held to the contract."""
 
 import pytest
 
-from rollstitch.store.sqlite import SqliteStore
-
-BACKENDS = {"sqlite": SqliteStore}
+from rollstitch.store.opening import open_store
 
 
-@pytest.fixture(params=BACKENDS)
-def connect(request, tmp_path):
+@pytest.fixture
+def connect(location):
     """Each call gives another connection to the same store."""
     opened = []
 
     def connect():
-        opened.append(BACKENDS[request.param](tmp_path))
+        opened.append(open_store(location))
         return opened[-1]
 
     yield connect
