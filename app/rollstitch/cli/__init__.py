@@ -2,6 +2,7 @@
 
 import typer
 
+from rollstitch.cli.chat import chat
 from rollstitch.cli.demo import demo
 from rollstitch.cli.proxy import proxy
 from rollstitch.cli.push import push
@@ -21,6 +22,7 @@ for server in (serve, proxy):
     app.command(add_help_option=False, context_settings=_OWN_FLAGS)(server)
 for command in (push, seal, show, demo):
     app.command()(command)
+app.add_typer(chat, name="chat")
 
 
 def main() -> None:

@@ -101,9 +101,7 @@ class VllmChat(_OpenAiRoute):
 
     def _narrow_choice(self, choice: Json) -> None:
         if self._hides_reasoning:
-            blank(choice.get("message") or {}, ["reasoning", "reasoning_content"])
-            for name in ("reasoning", "reasoning_content"):
-                choice.get("delta", {}).pop(name, None)
+            blank(choice.get("message") or choice.get("delta") or {}, ["reasoning", "reasoning_content"])
         if self._row is not None and (logprobs := choice.get("logprobs")):
             cut_rows(logprobs, self._row)
             for entry in logprobs["content"] if self._respells else ():
@@ -158,6 +156,8 @@ class VllmGenerate(Dialect):
 
     def narrow(self, event: Json) -> bool:
         blank(event, self._added)
+        if self.asked.stream and not self.asked.return_token_ids:
+            event.pop("prompt_token_ids", None)
         choices = event.get("choices")
         for choice in choices or ():
             blank(choice, self._added)

@@ -1,0 +1,95 @@
+"""Servers for the capture tests, and short ways to act as an agent."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import asynccontextmanager, nullcontext
+
+import httpx
+import uvicorn
+from openai import AsyncOpenAI
+
+from rollstitch.capture.middleware import CaptureMiddleware
+from tests.capture.fake_vllm import KEY
+
+CHAT = {"model": "m", "messages": [{"role": "user", "content": "What is 2 + 3?"}]}
+AUTHORIZED = {"authorization": f"Bearer {KEY}"}
+
+
+def listen():
+    return socket.create_server(("127.0.0.1", 0), backlog=2048)
+
+
+def url_of(listener):
+    return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+@asynccontextmanager
+async def serving(app, listener=None):
+    """Serves on the test's own event loop, so that the test can hold the app at any point."""
+    listener = listener.dup() if listener else listen()
+    url = url_of(listener)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="on", timeout_graceful_shutdown=5))
+    server.capture_signals = nullcontext
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield url
+    finally:
+        while not (server.started or task.done()):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        server.should_exit = True
+        await task
+
+
+def with_middleware(engine, service, /, **settings):
+    return serving(CaptureMiddleware(engine, url=service.url, **settings))
+
+
+class ProxyProcess:
+    def __init__(self, service, *flags, env=None):
+        command = [sys.executable, "-m", "rollstitch", "proxy", "--port", "0", "--url", service.url, *flags]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | (env or {}))
+        with self.process.stdout as output:
+            line = output.readline()
+        assert "listening on" in line, f"the proxy exited with {self.process.wait()}"
+        self.url = line.split()[-1]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+
+def agent_at(base_url, **options):
+    return AsyncOpenAI(**{"base_url": base_url, "api_key": KEY, "max_retries": 0, "timeout": 60} | options)
+
+
+async def complete(agent, stream, **request):
+    """The whole reply, as the SDK adds it up."""
+    if not stream:
+        return await agent.chat.completions.create(**CHAT | request)
+    async with agent.chat.completions.stream(**CHAT | request) as events:
+        await events.until_done()
+        return events.current_completion_snapshot
+
+
+async def post(url, body=None, headers=None, method="POST", **options):
+    async with httpx.AsyncClient(timeout=60, verify=False) as http:
+        return await http.request(method, url, json=body, headers=AUTHORIZED | (headers or {}), **options)
+
+
+def parsed(response):
+    assert response.status_code == 200, response.text
+    if "json" in response.headers["content-type"]:
+        return response.json()
+    data = [line.removeprefix("data: ") for line in response.text.split("\n") if line]
+    return [each if each == "[DONE]" else json.loads(each) for each in data]
+
+
+def dispositions(trajectory):
+    return sorted(call.disposition for call in trajectory.calls)
