@@ -19,6 +19,7 @@ _REQUEST_BYTES = 8 * 2**20
 _REQUEST_RECORDS = 4096
 _QUEUES = 2  # so that one request is being made while the server works on another
 _STATE_CODES = ("wrong_attempt", "rollout_sealed", "rollout_retired", "conflicting_capture", "base_unknown")
+_IDS = ("kind", "rollout_id", "model_call_id", "attempt")
 _PLACE = re.compile(r"^record \d+")
 
 
@@ -32,7 +33,7 @@ class _Outgoing:
         given = record if type(record) is dict else _as_dict(record)
         try:
             sent = None if given is None else compressor.compress(given)
-            self.data = wire.pack(sent)
+            self.data = wire.pack(sent and _ids_first(sent))
             self.is_ours = sent is not None and sent is not given and sent.get("prompt_base") is not None
         except Exception as error:  # converting a caller's array runs the caller's code
             self.fault = f"it cannot be encoded ({error}); send plain values, lists and numpy arrays"
@@ -46,10 +47,15 @@ def _as_dict(record: object) -> dict[str, Any] | None:
     return dict(record) if isinstance(record, Mapping) else None
 
 
+def _ids_first(record: dict[str, Any]) -> dict[str, Any]:
+    """The server reads only the opening of a record that is too large, and must still learn which rollout to mask."""
+    return {name: None for name in _IDS if name in record} | record
+
+
 def _stand_in(record: dict[str, Any]) -> bytes:
     """A record that the server refuses and remembers, so that the rollout cannot seal one call short."""
     fields: dict[str, Any] = {"unencodable": True}
-    for name in record.keys() & {"kind", "rollout_id", "model_call_id", "attempt"}:
+    for name in record.keys() & _IDS:
         value = record[name]
         if isinstance(value, str):
             fields[name] = value.encode(errors="replace").decode()
@@ -140,6 +146,9 @@ class Pusher:
                 rejection.index = outgoing.index
                 rejection.detail = f"{detail.partition(': ')[0]}: {outgoing.fault}" if outgoing.fault else detail
                 report.rejected.append(rejection)
+            # The server stops reading at a record that is too large.
+            unread = request[reply["accepted"] + reply["duplicates"] + len(reply["rejected"]) :]
+            again += [(outgoing.index, outgoing.record) for outgoing in unread if reply["rejected"]]
             requests[:0] = self._requests(again)
 
 

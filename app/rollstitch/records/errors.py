@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 Model = TypeVar("Model", bound=BaseModel)
 ID_CURE = "use 1 to 200 characters of A-Za-z0-9._:- that start with a letter or digit"
 _MOST_FAULTS_SHOWN = 3
+_MOST_FAULTS_READ = 2**17  # each costs a kilobyte to read, and one byte of input can be one
 
 
 class RollstitchError(Exception):
@@ -71,6 +72,8 @@ def validated(model: type[Model], value: object, code: str = "invalid_request", 
     try:
         result: Model = model.__pydantic_validator__.validate_python(value, strict=False if from_text else None)
     except ValidationError as error:
+        if (count := error.error_count()) > _MOST_FAULTS_READ:
+            raise Invalid(code, f"it has {count} faults, too many to read; send a part of it to see them") from None
         faults = error.errors(include_url=False)
         # A misspelt field also shows up as a missing one; the misspelling is the cause.
         faults.sort(key=lambda fault: fault["type"] != "extra_forbidden")

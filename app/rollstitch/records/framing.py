@@ -1,7 +1,8 @@
 """Cuts a byte stream into records as it arrives. One that cannot be decoded never costs the ones beside it."""
 
 import codecs
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import msgpack
@@ -18,6 +19,9 @@ _VALUES_A_CONTAINER = 4
 _ALWAYS_AFFORDABLE = MOST_VALUES // (_VALUES_A_CONTAINER + 1)  # bytes
 _ARRAY_CURE = "send arrays in msgpack's binary form, and many records as a stream"
 _MSGPACK_LISTS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_MSGPACK_MAPS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
+_MSGPACK_NUMBERS = re.compile(rb"(?:[\0-\x7f\xe0-\xff]|\xcc.|\xcd..|[\xca\xce]....|\xcb.{8}){1,65536}+", re.DOTALL)
+_BLANK_LINES = re.compile(rb"\n\s*\n")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,8 @@ class Unreadable:
 
 
 class Framer(Protocol):
+    is_broken: bool  # nothing more can be read
+
     def feed(self, data: bytes, last: bool = False) -> list[Any]:
         """The values that ``data`` completes; ``last`` marks the end of the stream."""
 
@@ -67,16 +73,13 @@ def _salvage_json(text: bytes | bytearray) -> object:
 
 
 def parse_msgpack(data: bytes | bytearray | memoryview) -> Any:
-    try:
-        return msgpack.unpackb(data) if len(data) <= _ALWAYS_AFFORDABLE else _unpack_within_budget(data)
-    except _OverBudget:
+    """``data`` is known to be one whole value. Otherwise its headers could reserve room for values that never come."""
+    if len(data) > _ALWAYS_AFFORDABLE and _lists_too_many(data):
         return _too_many_values(_salvage_msgpack(data))
+    try:
+        return msgpack.unpackb(data)
     except (ValueError, OverflowError) as error:
         fault = str(error) or type(error).__name__
-    if len(data) > _ALWAYS_AFFORDABLE:
-        return Unreadable(
-            f"not valid msgpack, or it lists too many values ({fault}); {_ARRAY_CURE}", _salvage_msgpack(data)
-        )
     try:
         salvage = msgpack.unpackb(data, unicode_errors="replace", strict_map_key=False)
     except (ValueError, TypeError, OverflowError):
@@ -84,31 +87,49 @@ def parse_msgpack(data: bytes | bytearray | memoryview) -> Any:
     return Unreadable(f"not valid msgpack ({fault}); send maps with UTF-8 strings as keys", salvage)
 
 
-class _OverBudget(Exception):
-    pass
-
-
-def _unpack_within_budget(data: bytes | bytearray | memoryview) -> Any:
+def _lists_too_many(data: bytes | bytearray | memoryview) -> bool:
+    """Adds up the headers without building anything."""
+    unpacker = msgpack.Unpacker(max_buffer_size=0)
+    unpacker.feed(data)
     spent = 0
+    while spent <= MOST_VALUES and (at := unpacker.tell()) < len(data):
+        if data[at] in _MSGPACK_LISTS:
+            spent += _VALUES_A_CONTAINER + unpacker.read_array_header()
+        elif data[at] in _MSGPACK_MAPS:
+            spent += _VALUES_A_CONTAINER + 2 * unpacker.read_map_header()
+        elif numbers := _MSGPACK_NUMBERS.match(data, at):  # a plain list of tokens must not cost a step each
+            unpacker.read_bytes(numbers.end() - at)
+        else:
+            unpacker.skip()
+    return spent > MOST_VALUES
 
-    def count(container: Any) -> Any:
-        nonlocal spent
-        spent += len(container) + _VALUES_A_CONTAINER
-        if spent > MOST_VALUES:
-            raise _OverBudget
-        return container
 
-    longest = min(len(data), MOST_VALUES)
-    return msgpack.unpackb(data, list_hook=count, object_hook=count, max_array_len=longest, max_map_len=longest // 8)
+def _parse_one_msgpack(data: bytes) -> Any:
+    unpacker = msgpack.Unpacker(max_buffer_size=0)
+    unpacker.feed(data)
+    try:
+        unpacker.skip()
+    except (ValueError, msgpack.UnpackException):
+        return Unreadable("not valid msgpack, or it is cut short; send it whole")
+    if unpacker.tell() < len(data):
+        return Unreadable("not one msgpack value but several; send one")
+    del unpacker
+    return parse_msgpack(data)
 
 
 def _too_many_values(salvage: object) -> Unreadable:
-    return Unreadable(f"too large: it lists more than {MOST_VALUES} values; {_ARRAY_CURE}", salvage, "record_too_large")
+    return _oversized(f"too large: it lists more than {MOST_VALUES} values; {_ARRAY_CURE}", salvage)
+
+
+def _oversized(detail: str, opening: object) -> Unreadable:
+    """Only the record's opening was read. Its call and attempt may come later, and it must mask all the same."""
+    known = {"model_call_id": "oversized-record", "attempt": None} | opening if isinstance(opening, dict) else None
+    return Unreadable(detail, known, "record_too_large")
 
 
 def parse_document(data: bytes, media_type: str) -> Any:
     """A body that is one value."""
-    value = parse_msgpack(data) if media_type == MSGPACK else parse_json(data)
+    value = _parse_one_msgpack(data) if media_type == MSGPACK else parse_json(data)
     if isinstance(value, Unreadable):
         detail = f"the body is {value.detail.removeprefix('the text is ')}"
         raise (
@@ -121,7 +142,7 @@ def parse_document(data: bytes, media_type: str) -> Any:
 
 def _too_large(largest: int, salvage: object) -> Unreadable:
     detail = f"it is larger than {largest} bytes; send arrays as msgpack and prompts as deltas (--max-record-mb)"
-    return Unreadable(detail, salvage, "record_too_large")
+    return _oversized(detail, salvage)
 
 
 class LineFramer:
@@ -131,11 +152,14 @@ class LineFramer:
         self._largest = largest_record
         self._partial = bytearray()
         self._skipping = False  # inside a line that was already refused for its size
+        self.is_broken = False
 
     def feed(self, data: bytes, last: bool = False) -> list[Any]:
         values: list[Any] = []
+        # Blank lines go in one pass, because a few bytes of gzip can hold millions.
+        data = _BLANK_LINES.sub(b"\n", data.replace(b"\r", b"\n"))
         for piece in [*data.splitlines(keepends=True), *([b"\n"] if last else [])]:
-            whole = piece.endswith((b"\n", b"\r"))
+            whole = piece.endswith(b"\n")
             if self._skipping:
                 self._skipping = not whole
                 continue
@@ -156,20 +180,21 @@ class DocumentFramer:
 
     def __init__(self, largest_record: int = LARGEST_RECORD) -> None:
         self._largest = largest_record
-        self._text: bytearray | None = bytearray()
+        self._text = bytearray()
+        self.is_broken = False
 
     def feed(self, data: bytes, last: bool = False) -> list[Any]:
-        if self._text is None:
+        if self.is_broken:
             return []
         self._text += data
         if len(self._text) > self._largest:
-            text, self._text = self._text, None
-            return [_too_large(self._largest, _salvage_json(text[:4096]))]
+            self.is_broken = True
+            return [_too_large(self._largest, _salvage_json(self._text[:4096]))]
         if not last:
             return []
         value = parse_json(self._text)
         if isinstance(value, Unreadable):
-            return [Unreadable(f"{value.detail} (JSON Lines need Content-Type: {NDJSON})", value.salvage)]
+            return [replace(value, detail=f"{value.detail} (JSON Lines need Content-Type: {NDJSON})")]
         return value if isinstance(value, list) else [value]
 
 
@@ -182,10 +207,10 @@ class MsgpackFramer:
         self._pending = bytearray()  # from the start of the first unfinished record
         self._pending_at = 0  # that record's place in the stream
         self._still_listed = 0  # records that the list's header has promised
-        self._broken = False
+        self.is_broken = False
 
     def feed(self, data: bytes, last: bool = False) -> list[Any]:
-        if self._broken:
+        if self.is_broken:
             return []
         self._unpacker.feed(data)
         self._pending += data
@@ -195,8 +220,9 @@ class MsgpackFramer:
         except (ValueError, msgpack.UnpackException):
             return self._give_up(values, "not valid msgpack, so nothing after it could be read; resend from here")
         if len(self._pending) > self._largest:
-            self._broken = True
-            return [*values, _too_large(self._largest, _salvage_msgpack(self._pending))]
+            self.is_broken = True
+            refusal = _too_large(self._largest, _salvage_msgpack(self._pending))
+            return [*values, replace(refusal, detail=f"{refusal.detail}. Nothing after it was read")]
         if last and (self._pending or self._still_listed > 0):
             return self._give_up(values, "the msgpack stream ends inside it; resend it whole")
         return values
@@ -226,7 +252,7 @@ class MsgpackFramer:
             self._pending_at += start
 
     def _give_up(self, values: list[Any], detail: str) -> list[Any]:
-        self._broken = True
+        self.is_broken = True
         return [*values, Unreadable(detail, _salvage_msgpack(self._pending))]
 
 

@@ -9,6 +9,7 @@ class Admission:
         self._service, self._most_jobs, self._most_bytes = service, most_jobs, most_bytes
         self._held: dict[int, int] = {}  # by the request's id
         self.held_bytes = 0
+        service.meters.buffered_bytes.set_function(lambda: self.held_bytes)
 
     def admit(self) -> None:
         # Jobs rather than requests: seals that only wait must not keep out the pushes that they wait for.

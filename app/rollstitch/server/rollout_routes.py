@@ -65,7 +65,7 @@ async def _ingest(exchange: Exchange, rollout_id: str | None) -> Response:
     async for piece, last in body.pieces(exchange.request, settings.max_body_mb * MIB, service.workers):
         before = intake.count
         await intake.take(framer, piece, last)
-        if intake.has_given_up:
+        if intake.has_given_up or framer.is_broken:
             break
         if intake.count > before:  # the framer holds no more than the start of the next record
             exchange.request.app.state.admission.release(exchange.request)

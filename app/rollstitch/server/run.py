@@ -37,21 +37,20 @@ def serve(settings: Settings) -> None:
         store = open_store(settings.store, settings.waive_durability)
     except UnusableStore as error:
         raise Invalid("unusable_store", str(error)) from None
-    server = _Server(create_app(settings, access, store, sealer, tokenizer))
-    tune_process()
     host, port = listener.getsockname()[:2]
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    server = _Server(create_app(settings, access, store, sealer, tokenizer), url)
+    tune_process()
     logger.info("started", extra={"url": url, "store_id": store.store_id})
     if settings.waive_durability:
         logger.warning("durability is waived, so acknowledged records may be lost")
-    print(f"rollstitch is listening on {url}", flush=True)
     server.run([listener])
     logger.info("stopped")
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: FastAPI) -> None:
-        self._app = app
+    def __init__(self, app: FastAPI, url: str) -> None:
+        self._app, self._url = app, url
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -64,6 +63,11 @@ class _Server(uvicorn.Server):
             ws_per_message_deflate=False,
         )
         super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        # Only now, so that whoever reads it can stop the server gracefully at once.
+        print(f"rollstitch is listening on {self._url}", flush=True)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A first signal lets requests finish, and the process ends with 0. A second does not wait."""

@@ -31,7 +31,7 @@ class Head:
     mask_codes: list[str] = field(default_factory=list)
     metrics: list[Any] | None = None
     late_reasons: list[list[Any]] = field(default_factory=list)  # found only when the samples were built
-    damaged: bool = False  # it stands in for a head that failed its checksum
+    damaged: bool = False  # it, or the public record, failed its checksum
 
     @classmethod
     def read(cls, stored: bytes) -> "Head":
@@ -66,7 +66,7 @@ class Head:
         return Filing(log.checksummed(_VALUES(self)), self.opened, labels)
 
     def check_attempt(self, attempt: int | None) -> None:
-        if attempt not in (None, self.attempt):
+        if attempt not in (None, self.attempt) and not self.damaged:  # a damaged head has forgotten its attempt
             cure = "stop this writer" if (attempt or 0) < self.attempt else "open the new attempt first"
             raise Conflict(
                 "wrong_attempt", f"attempt is {attempt}, but the rollout is at attempt {self.attempt}; {cure}"

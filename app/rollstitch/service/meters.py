@@ -39,6 +39,7 @@ class Meters:
             "rollstitch_event_loop_lag_seconds", "How late the event loop wakes.", buckets=_SECONDS, registry=registry
         )
         self.queue_depth = Gauge("rollstitch_queue_depth", "Jobs waiting or running.", ["queue"], registry=registry)
+        self.buffered_bytes = Gauge("rollstitch_buffered_bytes", "Request bytes in memory.", registry=registry)
         self.store_bytes = Gauge("rollstitch_store_bytes", "The size of the store.", registry=registry)
         for outcome in ("trainable", "masked"):
             self.seals.labels(outcome)

@@ -89,7 +89,10 @@ class Service:
         while found := await self.workers.run(self.store.record, key):
             head = Head.read(found.head)
             if head.state != "open":
-                return await self.workers.run(public_record, key, head, found.record)
+                record = await self.workers.run(public_record, key, head, found.record)
+                if head.state == "sealed" and record.mask_codes != head.mask_codes:  # it failed its checksum
+                    await self.lane.run(key, partial(steps.mark_damaged, head.snapshot_id))
+                return record
             if preview := await self.lane.run(key, self.sealer.preview):
                 return preview
         raise not_found(key)

@@ -55,6 +55,14 @@ def ingest(limits: Limits, records: list[Record], rollout: Rollout) -> list[bool
     return outcomes
 
 
+def mark_damaged(snapshot_id: str | None, rollout: Rollout) -> None:
+    """The public record says that the rollout is masked, so its trajectory must say so too."""
+    head = rollout.head
+    if head and head.state == "sealed" and head.snapshot_id == snapshot_id:
+        head.damaged = rollout.ledger.corrupt = True
+        publish(rollout)
+
+
 def retire(consumed: Retirement, rollout: Rollout) -> bool:
     head = rollout.head
     if (
