@@ -30,7 +30,7 @@ SHARDS = 64  # part of the stored format
 _PREFIXES = [f"rollstitch:{{{shard}}}:" for shard in range(SHARDS)]
 _META = "rollstitch:meta"
 _SCRIPT_BYTES = 32 * 2**20  # a script blocks its server, and all of its arguments must fit one buffer
-_MOST_LOOKED_AT = 2000
+_MOST_LOOKED_AT = 2000  # by one script, in search of rare labels
 
 
 class _Part(NamedTuple):
@@ -91,8 +91,9 @@ class RedisStore:
             commands.append(
                 ["EVAL", script, len(keys), *keys, *(a for place in places for a in parts[place].arguments)]
             )
+        answers = [self._redis.run(*commands[0])] if len(commands) == 1 else self._redis.run_all(commands)
         replies: dict[int, Any] = {}
-        for places, reply in zip(calls, self._redis.run_all(commands), strict=True):
+        for places, reply in zip(calls, answers, strict=True):
             replies.update(zip(places, reply, strict=True))
         return [replies[place] for place in range(len(parts))]
 
@@ -132,10 +133,10 @@ class RedisStore:
         if scan.after:
             start = sign * max(sign * start, sign * scan.after[0])
         quota = 8 + 3 * scan.limit // (2 * SHARDS)
-        options = ["REV" * scan.newest_first, _MOST_LOOKED_AT if scan.labels else quota, quota, "r" * scan.with_records]
-        options += [joined_labels([label]) for label in scan.labels]
+        looked_at, labels = quota, [joined_labels([label]) for label in scan.labels]
         found: list[Found] = []
         while len(found) < scan.limit:
+            options = ["REV" * scan.newest_first, looked_at, quota, "r" * scan.with_records, *labels]
             keys = ([f"{prefix}table:{scan.run}", f"{prefix}index:{scan.run}"] for prefix in _PREFIXES)
             replies = self._redis.run_all([["EVAL", scripts.SCAN, 2, *pair, start, end, *options] for pair in keys])
             reach = min((sign * int(float(reply[0])) for reply in replies if reply[0]), default=None)
@@ -147,7 +148,7 @@ class RedisStore:
                     found.append(each)
             if reach is None:
                 break
-            start = sign * (reach + 1)
+            start, looked_at = sign * (reach + 1), min(4 * looked_at, _MOST_LOOKED_AT)
         return found[: scan.limit]
 
     def runs(self) -> dict[str, int]:

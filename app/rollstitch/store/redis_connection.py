@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
+import hiredis
 from redis import Redis, RedisCluster, RedisError
 from redis.backoff import NoBackoff
 from redis.exceptions import OutOfMemoryError, RedisClusterException
@@ -37,13 +38,21 @@ class RedisConnection:
         return UnusableStore(f"cannot use the store at {self.where} ({error}); check --store")
 
     def run(self, *command: Any) -> Any:
+        """For a command whose reply needs no conversion, as a hash's does."""
         with _reaching():
-            return self.client.execute_command(*command)
+            if self.is_cluster:
+                return self.client.execute_command(*command)
+            # Every push and seal comes this way, and the client's own path takes longer than Redis does to answer.
+            pool = self.client.connection_pool
+            connection = pool.get_connection()
+            try:
+                connection.send_packed_command([hiredis.pack_command(command)])
+                return connection.read_response()
+            finally:
+                pool.release(connection)
 
     def run_all(self, commands: Sequence[Command]) -> list[Any]:
         """In one round trip to each server. Not atomic: if this raises, any of them may have run."""
-        if len(commands) <= 1:
-            return [self.run(*command) for command in commands]
         with _reaching():
             pipeline = self.client.pipeline(transaction=False)
             for command in commands:
