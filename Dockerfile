@@ -2,12 +2,12 @@ FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY app app
-RUN python -m venv /opt/rollstitch && /opt/rollstitch/bin/pip install --no-cache-dir -c constraints.txt .
+RUN python -m venv /opt/rollstitch && /opt/rollstitch/bin/pip install --no-cache-dir -c constraints.txt '.[redis,tokenizer]'
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --no-create-home rollstitch && install -d -o rollstitch -g rollstitch /data
 COPY --from=build /opt/rollstitch /opt/rollstitch
-# The server listens on every interface of the container; the published port decides who reaches it.
+# The server listens on every interface of the container, so it starts only with tokens or ROLLSTITCH_NO_AUTH.
 ENV PATH=/opt/rollstitch/bin:$PATH \
     ROLLSTITCH_HOST=0.0.0.0 \
     ROLLSTITCH_PORT=8470 \
