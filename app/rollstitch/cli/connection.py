@@ -26,15 +26,22 @@ Run = Annotated[str, typer.Option("--run", envvar="ROLLSTITCH_RUN", help="The ru
 def connected(url: str, run: str) -> Iterator[Client]:
     from pydantic import HttpUrl, ValidationError
 
-    from rollstitch import Client, RollstitchError
+    from rollstitch import Client
 
     try:
         HttpUrl(url)
     except ValidationError as error:
         fail(f"--url is {url!r}: {error.errors()[0]['msg']}; write it like {DEFAULT_URL}")
+    with explained(), Client(url, run=run, retry_seconds=_RETRY_SECONDS, memory_mb=_PROMPT_MEMORY_MB) as client:
+        yield client
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    from rollstitch import RollstitchError
+
     try:
-        with Client(url, run=run, retry_seconds=_RETRY_SECONDS, memory_mb=_PROMPT_MEMORY_MB) as client:
-            yield client
+        yield
     except RollstitchError as error:
         fail(f"{error.detail} ({error.code})")
     except BrokenPipeError:

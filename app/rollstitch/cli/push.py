@@ -43,25 +43,19 @@ def summary(totals: Counter[str]) -> str:
 
 
 def push_files(client: Client, files: list[Path]) -> Counter[str]:
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
-
+    from rollstitch.cli.lines import progress_bar, total_size
     from rollstitch.cli.sources import open_sources
 
     totals: Counter[str] = Counter()
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), DownloadColumn())
-    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    with ExitStack() as cleanup, progress:
+    with ExitStack() as cleanup, progress_bar() as progress:
         sources = open_sources(files, cleanup)
-        sizes = [source.size for source in sources if source.size is not None]
-        task = progress.add_task("Pushing", total=sum(sizes) if len(sizes) == len(sources) else None)
+        task = progress.add_task("Pushing", total=total_size([source.size for source in sources]))
         for batch in _batches(line for source in sources for line in source.lines):
             report = client.push_many([line.record for line in batch])
             for rejection in report.rejected:
                 line = batch[rejection.index]
                 fault = line.fault or f"{_PLACE_IN_BATCH.sub('', rejection.detail)} ({rejection.code})"
-                console.out(printable(f"{line.place}: {fault}"), highlight=False)
+                progress.console.out(printable(f"{line.place}: {fault}"), highlight=False)
             totals.update(accepted=report.accepted, duplicates=report.duplicates, rejected=len(report.rejected))
             progress.advance(task, sum(line.size for line in batch))
     return totals

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 import msgpack
 
+from rollstitch.client.chat import ChatCalls
 from rollstitch.client.compression import Compressor
 from rollstitch.client.connection import DEFAULT_URL, Connection
 from rollstitch.client.pushing import Pusher
@@ -27,7 +28,7 @@ class CapturePage:
     restarted: bool  # the id was reopened since `after` was given, so these are all of its records
 
 
-class AsyncClient:
+class AsyncClient(ChatCalls):
     """A client of one run. ``token`` defaults to ``ROLLSTITCH_TOKEN``.
 
     What is safe to repeat is retried for ``retry_seconds`` while the service is unreachable or overloaded.

@@ -64,3 +64,6 @@ class Client:
     delete = _blocking(AsyncClient.delete)
     runs = _blocking(AsyncClient.runs)
     delete_run = _blocking(AsyncClient.delete_run)
+    chat_examples = _blocking(AsyncClient.chat_examples)
+    chat_prefix = _blocking(AsyncClient.chat_prefix)
+    rollout_examples = _blocking(AsyncClient.rollout_examples)

@@ -57,15 +57,21 @@ class Connection:
         )
 
     async def _send(
-        self, method: str, url: httpx.URL, content: bytes | None, held_seconds: float = 0, is_repeatable: bool = True
+        self,
+        method: str,
+        url: httpx.URL,
+        content: bytes | None,
+        held_seconds: float = 0,
+        is_repeatable: bool = True,
+        is_streamed: bool = False,
     ) -> httpx.Response:
-        """``held_seconds`` is how long the server may hold the request on purpose."""
+        """``held_seconds`` is how long the server may hold the request on purpose. A streamed reply must be closed."""
         seconds = {"connect": 10.0, "read": self.timeout + held_seconds, "write": self.timeout, "pool": None}
         request = httpx.Request(method, url, headers=self._headers, content=content, extensions={"timeout": seconds})
         deadline, pause = time.monotonic() + self._retry_seconds, _FIRST_PAUSE
         while True:
             try:
-                return await self._once(request, is_repeatable)
+                return await self._once(request, is_repeatable, is_streamed)
             except _Retry as retry:
                 # With jitter, so that a crowd does not come back at once.
                 wait = max(retry.after, pause) * random.uniform(1, 1.5)
@@ -74,9 +80,11 @@ class Connection:
             await asyncio.sleep(wait)
             pause = min(pause * 2, _LONGEST_PAUSE)
 
-    async def _once(self, request: httpx.Request, is_repeatable: bool) -> httpx.Response:
+    async def _once(self, request: httpx.Request, is_repeatable: bool, is_streamed: bool) -> httpx.Response:
         try:
-            response = await self._http.send(request)
+            response = await self._http.send(request, stream=is_streamed)
+            if response.headers.get("content-type") != wire.MSGPACK:
+                await response.aread()
         except httpx.TransportError as cause:
             detail = (
                 f"no answer from {self.url} ({str(cause) or type(cause).__name__}); is rollstitch serve running there?"

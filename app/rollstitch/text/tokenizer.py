@@ -1,9 +1,24 @@
 """A Hugging Face tokenizer, by name or path. Only an operator or a local user ever names one, never a request."""
 
+import hashlib
+import re
+import secrets
+from collections.abc import Sequence
+from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import orjson
+
+from rollstitch.records.arrays import Array
 from rollstitch.records.errors import Invalid
+
+# Some control tokens, such as Qwen's <think>, are added without being marked special.
+_MARKUP = re.compile(r"<.+>|\[.+\]")
+_EXACT_MATCH = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+_TEXTS_A_JOB = 128
 
 
 def load_definition(name_or_path: str) -> Any:
@@ -37,3 +52,107 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return str(self._engine.decode(ids, skip_special_tokens=False))
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._engine.get_vocab())
+
+    def encode_as_text(self, texts: list[str]) -> Array:
+        """Their ids end to end. No special token is matched, and none is added."""
+        if self._engine is self.definition:
+            self._engine.encode_special_tokens = True
+            encode = partial(self._engine.encode_batch_fast, add_special_tokens=False)
+            return np.concatenate([np.array(encoding.ids, np.int64) for encoding in encode(texts)])
+        encodings = self._engine.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
+        return np.concatenate([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
+
+
+def digest_of(saved: bytes) -> str:
+    return f"sha256:{hashlib.sha256(saved).hexdigest()}"
+
+
+class TextEncoder:
+    """Encodes each text as the tokenizer would between two control tokens, and never into one.
+
+    ``controls`` that the tokenizer lacks are added. Ids come as the bytes of a ``dtype`` array.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, controls: Sequence[str]) -> None:
+        document = orjson.loads(tokenizer.definition.to_str()) | {"truncation": None, "padding": None}
+        if document["model"].get("dropout"):
+            document["model"]["dropout"] = None  # or no seed could fix the ids
+        vocabulary, tokens = tokenizer.vocabulary(), document.setdefault("added_tokens", [])
+        self.added = [name for name in controls if name not in vocabulary]
+        _refuse_stripping([token for token in tokens if token["content"] in controls])
+        known = {token["content"] for token in tokens}
+        tokens += [_added(name, vocabulary, special=True) for name in controls if name not in known]
+        self.saved = orjson.dumps(document, option=orjson.OPT_SORT_KEYS)
+        self.digest = digest_of(self.saved)
+
+        for token in tokens:
+            token["special"] = token["special"] or bool(_MARKUP.fullmatch(token["content"]))
+        forbidden = [token["content"] for token in tokens if token["special"]]
+        # Texts go to the library in bulk, parted by a token that none of them can foresee.
+        self._separator = f"<{secrets.token_urlsafe(9)}>"
+        tokens.append(_added(self._separator, vocabulary, special=False))
+        self._tokenizer = Tokenizer(type(tokenizer.definition).from_str(orjson.dumps(document).decode()))
+        vocabulary = self._tokenizer.vocabulary()
+        self._separator_id = vocabulary.pop(self._separator)
+        self.control_ids = {name: vocabulary[name] for name in controls}
+        self.vocab_size = max(vocabulary.values()) + 1
+        self.dtype = np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
+        self.longest_token = max(map(len, vocabulary))  # characters
+        self._is_control = np.zeros(max(self.vocab_size, self._separator_id + 1), bool)
+        self._is_control[[vocabulary[name] for name in forbidden]] = True
+        self._vocabulary = vocabulary
+        self.cuts_before_space_after = cache(self._cuts_before_space_after)
+
+    @classmethod
+    def of_trained(cls, tokenizer: Tokenizer, controls: Sequence[str]) -> "TextEncoder":
+        """For a model's prompt, in which a token that was only just added would mean nothing."""
+        if (encoder := cls(tokenizer, controls)).added:
+            raise Invalid(
+                "tokenizer_needed", f"the tokenizer lacks {encoder.added[0]}; use the one saved with the pack"
+            )
+        return encoder
+
+    def control(self, name: str) -> bytes:
+        return self.control_ids[name].to_bytes(self.dtype.itemsize, "little")
+
+    def encode(self, texts: Sequence[str]) -> list[bytes | None]:
+        """None for a text that the model itself can spell only with a control token, such as its unknown token."""
+        if not texts:
+            return []
+        separator, starts = self._separator, range(0, len(texts), _TEXTS_A_JOB)
+        ids = self._tokenizer.encode_as_text([separator.join(["", *texts[at : at + _TEXTS_A_JOB]]) for at in starts])
+        separators = np.flatnonzero(ids == self._separator_id)
+        if len(separators) != len(texts):
+            raise Invalid("tokenizer_needed", "the tokenizer's added tokens swallow their neighbours; use another")
+        data, width = ids.astype(self.dtype).tobytes(), self.dtype.itemsize
+        bounds = pairwise([*(separators * width).tolist(), len(data)])
+        encoded: list[bytes | None] = [data[start + width : end] for start, end in bounds]
+        for after in np.searchsorted(separators, np.flatnonzero(self._is_control.take(ids))).tolist():
+            encoded[after - 1] = None
+        return encoded
+
+    def _cuts_before_space_after(self, mark: str) -> bool:
+        """Whether text may be cut between ``mark`` and a space, and its halves encoded apart."""
+        holders = (index for token, index in self._vocabulary.items() if mark in token[:-1])
+        if any(f"{mark} " in self._tokenizer.decode([index]) for index in holders):
+            return False
+        for left, right in ((f"one{mark}", " two"), (f"1.{mark}", " (2)")):
+            first, second, whole = self.encode([left, right, left + right])
+            if first is None or second is None or first + second != whole:
+                return False
+        return True
+
+
+def _added(name: str, vocabulary: dict[str, int], special: bool) -> dict[str, Any]:
+    index = vocabulary.setdefault(name, max(vocabulary.values(), default=-1) + 1)
+    return {"id": index, "content": name, "special": special, **_EXACT_MATCH}
+
+
+def _refuse_stripping(controls: list[dict[str, Any]]) -> None:
+    for token in controls:
+        if flags := [flag for flag in ("lstrip", "rstrip", "single_word") if token.get(flag)]:
+            detail = f"the tokenizer's {token['content']} depends on the text beside it; set its {flags[0]} to false"
+            raise Invalid("tokenizer_needed", detail)

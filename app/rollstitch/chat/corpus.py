@@ -1,0 +1,91 @@
+"""The first pass over a corpus: it decides which conversations are kept, and on which side.
+
+The conversations wait in a temporary file, so a pipe works and only a few numbers for each stay in memory.
+"""
+
+import marshal
+from array import array
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import IO
+
+import numpy as np
+import orjson
+
+from rollstitch.chat.conversation import Conversation
+from rollstitch.chat.requests import SPLITS, Preparation, Split
+from rollstitch.chat.split import held_out, lot
+from rollstitch.records.arrays import Array
+from rollstitch.records.errors import Invalid, shown
+
+_BATCH_CHARACTERS = 2**18
+_SOURCES_SHOWN = 20
+_LEFT_OUT = len(SPLITS)
+
+
+class Corpus:
+    def __init__(self, conversations: Iterable[Conversation], preparation: Preparation, spool: IO[bytes]) -> None:
+        self._spool, self._seed = spool, preparation.seed
+        self._batch_bytes: list[int] = []
+        self._source_numbers: dict[str, int] = {}
+        self._sources, self._cap_lots, self._document_lots = array("I"), array("Q"), array("Q")
+        self.read = 0
+        self._take(conversations)
+        self.without_examples = self.read - len(self._sources)
+
+        kept = self._within(preparation.caps)
+        self.kept = int(kept.sum())
+        self.capped = len(kept) - self.kept
+        documents = np.asarray(self._document_lots)[kept]
+        is_held_out = held_out(documents, preparation.validation_fraction)
+        self.documents = {split: len(np.unique(documents[is_held_out == side])) for side, split in enumerate(SPLITS)}
+        self._sides = np.full(len(kept), _LEFT_OUT, np.uint8)  # an index into SPLITS
+        self._sides[kept] = is_held_out
+        for split, count in self.documents.items():
+            if not count:
+                detail = (
+                    f"{split} would be empty: {sum(self.documents.values())} documents have examples, and "
+                    f"validation_fraction is {preparation.validation_fraction}; add documents, or change it or the caps"
+                )
+                raise Invalid("empty_split", detail)
+
+    def batches(self) -> Iterator[tuple[list[Conversation], list[Split]]]:
+        """The kept conversations in the order read, with the side of each."""
+        self._spool.seek(0)
+        sides = iter(self._sides.data)
+        for size in self._batch_bytes:
+            batch = marshal.loads(self._spool.read(size))
+            kept = [pair for pair in zip(batch, islice(sides, len(batch)), strict=True) if pair[1] != _LEFT_OUT]
+            yield [Conversation._make(fields) for fields, _ in kept], [SPLITS[side] for _, side in kept]
+
+    def _take(self, conversations: Iterable[Conversation]) -> None:
+        batch, size = [], 0
+        for conversation in conversations:
+            self.read += 1
+            source = self._source_numbers.setdefault(conversation.source, len(self._source_numbers))
+            if not conversation.taught:
+                continue
+            said = orjson.dumps((conversation.system, conversation.roles, conversation.contents))
+            # A source_id is one document in every source: joining strangers is harmless, and parting twins leaks.
+            named = conversation.source_id
+            document = lot(b"said", said, self._seed) if named is None else lot(b"id", named.encode(), self._seed)
+            self._sources.append(source)
+            self._cap_lots.append(lot(b"cap", said, self._seed))
+            self._document_lots.append(document)
+            batch.append(tuple(conversation))
+            size += len(said)
+            if size >= _BATCH_CHARACTERS:
+                self._batch_bytes.append(self._spool.write(marshal.dumps(batch)))
+                batch, size = [], 0
+        self._batch_bytes.append(self._spool.write(marshal.dumps(batch)))
+
+    def _within(self, caps: dict[str, int]) -> Array:
+        sources, lots = np.asarray(self._sources), np.asarray(self._cap_lots)
+        kept = np.ones(len(sources), bool)
+        for source, cap in caps.items():
+            if source not in self._source_numbers:
+                known = ", ".join(map(shown, islice(self._source_numbers, _SOURCES_SHOWN))) or "none"
+                raise Invalid("unknown_source", f"a cap names {shown(source)}, which is no source; there are: {known}")
+            members = np.flatnonzero(sources == self._source_numbers[source])
+            kept[members[np.argsort(lots[members], kind="stable")[cap:]]] = False
+        return kept

@@ -1,0 +1,63 @@
+"""A pack's folder appears whole or not at all, and replaces nothing but an earlier pack of its layout."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rollstitch.chat.requests import SPLITS
+from rollstitch.records.errors import Invalid
+from rollstitch.records.framing import parse_json
+
+FORMAT = "rollstitch-chat-1"
+METADATA, TOKENIZER, CARD = "metadata.json", "tokenizer.json", "README.md"
+
+
+def split_file(split: str, layout: str) -> str:
+    return f"{split}.jsonl" if layout == "jsonl" else f"{split}-{layout}.bin"
+
+
+def metadata_of(folder: Path) -> dict[str, Any] | None:
+    path = folder / METADATA
+    metadata = parse_json(path.read_bytes()) if path.is_file() else None
+    return metadata if isinstance(metadata, dict) and metadata.get("format") == FORMAT else None
+
+
+@contextmanager
+def new_pack(folder: Path, layout: str) -> Iterator[Path]:
+    """An empty folder to fill, which takes the place of ``folder`` if the block ends well."""
+    _require_replaceable(folder, layout)
+    target = folder.resolve()
+    # On the same file system, for the rename. Missing parents are made only once there is a pack to put in them.
+    nearest = next(parent for parent in target.parents if parent.exists())
+    with tempfile.TemporaryDirectory(prefix=f".{target.name[:40]}-", dir=nearest) as scratch:
+        fresh, earlier = Path(scratch, "new"), Path(scratch, "earlier")
+        fresh.mkdir()
+        yield fresh
+        _require_replaceable(folder, layout)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if target.exists():
+                target.rename(earlier)
+            fresh.rename(target)
+        finally:
+            if earlier.exists() and not target.exists():
+                earlier.rename(target)
+
+
+def _require_replaceable(folder: Path, layout: str) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise Invalid("output_exists", f"{folder} is a file; name a new folder")
+    if folder.samefile(Path.cwd()):
+        raise Invalid("output_exists", f"{folder} is the working folder, which a pack would replace; name a new one")
+    if not (names := {path.name for path in folder.iterdir()}):
+        return
+    if metadata_of(folder) is None:
+        raise Invalid("output_exists", f"{folder} is not empty and is not a pack; name a new folder")
+    own = {METADATA, CARD if layout == "jsonl" else TOKENIZER, *(split_file(split, layout) for split in SPLITS)}
+    if others := sorted(names - own):
+        detail = f"{folder} holds {others[0]}, which is no part of a {layout} pack; move it, or name a new folder"
+        raise Invalid("output_exists", detail)

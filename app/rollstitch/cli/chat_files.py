@@ -1,0 +1,106 @@
+"""What the chat commands read and write. The first bad line ends a command, and its output then never appears."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from rollstitch.chat.conversation import Conversation, read_at
+from rollstitch.chat.prepare import Report
+from rollstitch.chat.requests import RolloutReport
+from rollstitch.cli.lines import STDIN, open_lines, progress_bar, total_size
+from rollstitch.cli.terminal import fail
+from rollstitch.records.framing import Unreadable
+
+_BYTES_A_REDRAW = 2**18
+
+
+class Reading:
+    """The conversations in some files, with a progress bar."""
+
+    def __init__(self, paths: list[Path], cleanup: ExitStack) -> None:
+        if len({path.resolve() for path in paths}) < len(paths):
+            fail("a file is named twice, so its examples would be too; name each once")
+        self._files = [(_stem(path), open_lines(path, cleanup)) for path in paths]
+        self._bar = cleanup.enter_context(progress_bar())
+        self._task = self._bar.add_task("Reading", total=total_size([lines.size for _, lines in self._files]))
+        self._read = 0
+
+    def __iter__(self) -> Iterator[Conversation]:
+        shown = 0
+        for source, lines in self._files:
+            for place, value, size in lines.values:
+                if isinstance(value, Unreadable):
+                    fail(f"{place}: {value.detail}")
+                yield read_at(place, value, source)
+                self._read += size
+                if self._read - shown >= _BYTES_A_REDRAW:
+                    self._bar.update(self._task, completed=(shown := self._read))
+        if not self._read:
+            fail("the input holds no conversation; give JSON Lines with one on each line")
+
+    def show_writing(self, done: int, total: int) -> None:
+        if self._bar.tasks[0].description == "Reading":
+            self._bar.reset(self._task, total=self._read, description="Writing")
+        self._bar.update(self._task, completed=self._read * done // total)
+
+
+def _stem(path: Path) -> str:
+    return "stdin" if path == STDIN else Path(path.name.removesuffix(".gz")).stem
+
+
+@contextmanager
+def whole_output(path: Path, inputs: list[Path]) -> Iterator[IO[bytes]]:
+    is_stdout = path == Path("-")
+    if is_stdout or (path.exists() and not path.is_file()):  # a pipe or a device cannot be renamed over
+        with ExitStack() as cleanup:
+            target = sys.stdout.buffer if is_stdout else cleanup.enter_context(path.open("wb"))
+            yield (held := cleanup.enter_context(tempfile.TemporaryFile()))
+            held.seek(0)
+            shutil.copyfileobj(held, target)
+            target.flush()
+        return
+    if path.resolve() in map(Path.resolve, inputs):
+        fail(f"{path} is both read and written; name another --output")
+    if not path.parent.is_dir():
+        fail(f"{path.parent} is not a folder; create it first")
+    with tempfile.TemporaryDirectory(prefix=".examples-", dir=path.resolve().parent) as scratch:
+        with (fresh := Path(scratch, "new")).open("wb") as stream:
+            yield stream
+        fresh.replace(path.resolve())
+
+
+def pack_summary(report: Report) -> str:
+    return _table(
+        {
+            "conversations": f"{report.conversations:,} read, {report.capped:,} capped, "
+            f"{report.without_examples:,} without an example",
+            "documents": _counts(report.documents),
+            "examples": _counts(report.examples),
+            "dropped": f"{report.dropped_share:.1%}" + (f": {_counts(report.dropped)}" if report.dropped else ""),
+            "no thinking": f"{report.no_thinking_share:.1%}",
+            "blocks": _counts({f"of {size}": count for size, count in report.blocks.items()}),
+        }
+    )
+
+
+def rollout_summary(report: RolloutReport) -> str:
+    return _table(
+        {
+            "rollouts": f"{report.used:,} used of {report.rollouts:,}",
+            "left out": _counts(report.left_out),
+            "tasks": _counts(report.tasks),
+            "examples": _counts(report.examples),
+        }
+    )
+
+
+def _counts(counts: Mapping[Any, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items()) or "none"
+
+
+def _table(rows: Mapping[str, str]) -> str:
+    return "\n".join(f"{name:<15}{value}" for name, value in rows.items())

@@ -1,0 +1,140 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollstitch import Invalid
+from rollstitch.chat.conversation import read_conversation
+from rollstitch.chat.pack import Pack
+from rollstitch.chat.render import END, START, Renderer
+from rollstitch.chat.requests import Rendering
+from rollstitch.chat.tokens import ExampleEncoder
+from rollstitch.text.tokenizer import TextEncoder
+from tests.chat.corpora import (
+    CONTROL_SPELLINGS,
+    ORDINARY,
+    as_packed,
+    assistant,
+    conversations,
+    decoded,
+    examples_of,
+    numbered,
+    packed,
+    tokenizer_of,
+    user,
+    whole,
+)
+from tests.support import byte_tokenizer
+
+JOINTS = [("Ċ", "Ċ"), ("Ċ", "Ġ"), (".", ";"), (";", ";"), ("Ġ", "a"), ("Ġ", "Ġ")]
+
+
+def merging(merges, use_regex=True):
+    document = byte_tokenizer() | {"added_tokens": []}
+    document["pre_tokenizer"] = document["pre_tokenizer"] | {"use_regex": use_regex}
+    for pair in merges:
+        document["model"]["vocab"]["".join(pair)] = len(document["model"]["vocab"])
+        document["model"]["merges"].append(list(pair))
+    return with_added(document, START, END)
+
+
+def with_added(document, *names, **flags):
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True} | flags
+    first = max([len(document["model"]["vocab"]) - 1, *(token["id"] for token in document["added_tokens"])]) + 1
+    document["added_tokens"] += [{"id": index, "content": name, **flags} for index, name in enumerate(names, first)]
+    return document
+
+
+def sentencepiece():
+    letters = sorted(set("".join(ORDINARY) + "▁systemuserassistantNotes") - {" "})
+    space = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+    vocabulary = {token: index for index, token in enumerate(["<unk>", *letters, "▁a", ".;"])}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [["▁", "a"], [".", ";"]], "unk_token": "<unk>"}
+    document = {"version": "1.0", "added_tokens": [], "pre_tokenizer": space, "decoder": space, "model": model}
+    document = with_added(document, START, END)
+    document["added_tokens"].insert(0, document["added_tokens"][0] | {"id": 0, "content": "<unk>"})
+    return document
+
+
+@pytest.mark.parametrize(
+    "document",
+    [merging(JOINTS), merging([(";", "Ġ"), ("Ċ", "a"), *JOINTS], use_regex=False), sentencepiece()],
+    ids=["merges at the joints", "tokens that span two facts", "a space before the first word"],
+)
+def test_a_joined_prefix_has_the_ids_of_the_whole_string(document, tmp_path):
+    tokenizer = tokenizer_of(document, tmp_path)
+    encoder = TextEncoder(tokenizer, [START, END])
+
+    @settings(derandomize=True, deadline=None)
+    @given(conversations(ORDINARY), st.integers(0, 4))
+    def check(row, keep):
+        rendering, conversation = Rendering(keep_messages=keep), read_conversation(row)
+        examples = ExampleEncoder(encoder, rendering, 10_000)
+        assert examples.prefix(conversation) == whole(tokenizer, Renderer(rendering).prefix(conversation))
+        plan = examples.plan([conversation])
+        encoded = next(examples.examples(plan, encoder.encode(plan.texts)))
+        for (prefix, _, answer), text in zip(encoded, Renderer(rendering).examples(conversation), strict=True):
+            assert np.frombuffer(prefix, encoder.dtype).tolist() == whole(tokenizer, text.problem)
+            ids = np.frombuffer(prefix + answer, encoder.dtype).tolist()
+            assert tokenizer.decode(ids) == text.problem + text.answer
+
+    check()
+
+
+def test_text_never_becomes_a_control_token_special_or_not(tmp_path):
+    tokenizer = tokenizer_of(with_added(byte_tokenizer(), "<think>", "   ", special=False), tmp_path)
+    text = "".join(CONTROL_SPELLINGS) + "<think>   x"
+    rows = [{"system": text, "turns": [assistant("", text), user(text + n), assistant(text, text)]} for n in "12"]
+    packed(rows, tmp_path / "pack", tokenizer, keep_messages=1)
+    pack = Pack(tmp_path / "pack")
+    tokens, regions = pack[0].values()
+    added = [pack.tokenizer.decode([token]) for token in tokens[(tokens > 256) & (regions != 3)].tolist()]
+    spaces = "   "  # an added token that is ordinary text stays in use
+    assert added == [START, spaces, spaces, END, START, spaces, END, START, "<|think_128|>", spaces, spaces, END]
+    assert as_packed(decoded(tmp_path / "pack")) == as_packed(examples_of(*rows, keep_messages=1, control_text="keep"))
+
+
+def test_text_that_only_the_unknown_token_can_spell_is_dropped_and_counted(tmp_path):
+    rows = [{"turns": [user(name), assistant("a"), user("🙂"), assistant("b")]} for name in "ab"]
+    report = packed(rows, tmp_path / "pack", tokenizer_of(sentencepiece(), tmp_path))
+    assert (report.examples, report.dropped) == ({"train": 1, "validation": 1}, {"unspellable": 2})
+
+
+def test_saved_truncation_and_padding_are_ignored(tmp_path):
+    truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    padding = {"strategy": {"Fixed": 64}, "direction": "Right", "pad_to_multiple_of": None, "pad_id": 0}
+    padding |= {"pad_type_id": 0, "pad_token": "x"}
+    tokenizer = tokenizer_of(byte_tokenizer() | {"truncation": truncation, "padding": padding}, tmp_path)
+    packed(numbered(3), tmp_path / "pack", tokenizer)
+    assert as_packed(decoded(tmp_path / "pack")) == as_packed(examples_of(*numbered(3)))
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(2**16 - 6, "uint16"), (2**16 - 5, "uint32")])
+def test_missing_control_tokens_are_added_and_the_dtype_holds_them(size, dtype, tmp_path):
+    document = byte_tokenizer() | {"added_tokens": []}
+    document["model"]["vocab"] |= {f"w{index}": index for index in range(257, size)}
+    packed(numbered(2), tmp_path / "pack", tokenizer_of(document, tmp_path))
+    pack = Pack(tmp_path / "pack")
+    assert (pack.metadata["token_dtype"], pack.metadata["vocab_size"]) == (dtype, size + 6)
+    assert pack.metadata["size_token_ids"] == {"32": size + 3, "64": size + 4, "128": size + 5}
+    assert whole(pack.tokenizer, "<|im_start|><|think_128|>") == [size, size + 5]
+    assert len(json.loads((tmp_path / "pack/tokenizer.json").read_bytes())["added_tokens"]) == 6
+    assert as_packed(decoded(tmp_path / "pack")) == as_packed(examples_of(*numbered(2)))
+
+
+def test_a_control_token_that_eats_whitespace_is_refused(tmp_path):
+    document = with_added(byte_tokenizer() | {"added_tokens": []}, START, END, rstrip=True)
+    with pytest.raises(Invalid, match="set its rstrip to false"):
+        packed(numbered(2), tmp_path / "pack", tokenizer_of(document, tmp_path))
+
+
+def test_the_text_that_is_tokenized_grows_linearly_with_the_turns(tokenizer):
+    examples = ExampleEncoder(TextEncoder(tokenizer, [START, END]), Rendering(keep_messages=50), 2**20)
+
+    def characters(turns):
+        row = {"turns": [assistant(f"said {n:05}", f"fact {n:05}") for n in range(turns)]}
+        return sum(map(len, examples.plan([read_conversation(row)]).texts))
+
+    assert characters(10_000) < 11 * characters(1000)
