@@ -3,14 +3,19 @@
 import asyncio
 import gzip
 import json
+import random
+import re
 import time
+from itertools import pairwise
 
 import pytest
+from starlette.responses import StreamingResponse
 
-from rollstitch import Client
+from rollstitch import Client, Invalid
 from rollstitch.capture.middleware import CaptureMiddleware
 from tests.capture.fake_vllm import recorded, routes_for
 from tests.capture.support import CHAT, agent_at, complete, dispositions, parsed, post, serving, with_middleware
+from tests.engines.recordings import VLLM
 from tests.support import codes, trained_tokens
 
 IDS = {"return_tokens_as_token_ids": True}
@@ -43,7 +48,7 @@ async def test_a_tool_call_reaches_the_agent_and_the_trajectory(agent, engine, c
     assert trajectory.response["output"][-1]["call_id"] == call.id
 
 
-async def test_each_choice_is_a_call_that_can_be_the_terminal(rollout_url, engine, client, stream):
+async def test_each_choice_is_a_call_of_its_own(rollout_url, engine, client, stream):
     engine.recording = "chat-n2"
     response = await post(f"{rollout_url}/v1/chat/completions", CHAT | {"n": 2, "stream": stream})
     call_id = response.headers["x-model-call-id"]
@@ -141,6 +146,21 @@ async def test_routes_are_captured_from_a_streaming_agent_that_never_sees_them(s
     assert sample.routed_experts.tolist() == routes_for(len(sample.token_ids)).tolist()
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+async def test_a_stream_may_be_cut_anywhere(server, engine, client, line_end):
+    recording, rng = VLLM["chat-multibyte-stream"], random.Random(0)
+    data = recording.response.replace("\n", line_end).encode()
+    async with with_middleware(engine, server) as url:
+        for number in range(8):
+            line_starts = [match.end() for match in re.finditer(b"\n", data)]
+            cuts = sorted({0, *rng.sample(range(len(data)), 5), *rng.sample(line_starts, 2 * number), len(data)})
+            pieces = [data[start:end] for start, end in pairwise(cuts)]
+            engine.response = StreamingResponse(iter(pieces), media_type="text/event-stream")
+            response = await post(f"{client.base_url(url, str(number))}/chat/completions", recording.request)
+            assert parsed(response) == [*recording.events, "[DONE]"]
+            assert trained_tokens(await client.seal(str(number))) == recorded("chat-multibyte-stream")[1][0][0]
+
+
 async def test_a_side_call_is_set_aside(agent, client):
     await complete(agent, False)
     await complete(agent, False, extra_headers={"X-Side-Call": "true"})
@@ -183,5 +203,5 @@ def test_the_client_builds_the_base_url():
     with Client(run="exp") as client:
         assert client.base_url("http://engine:1/", "r") == "http://engine:1/runs/exp/rollouts/r/v1"
         assert client.base_url("http://engine:1/v1", "r", 2) == "http://engine:1/runs/exp/rollouts/r/attempts/2/v1"
-        with pytest.raises(Exception, match="rollout_id is 'a/b'"):
+        with pytest.raises(Invalid, match="rollout_id is 'a/b'"):
             client.base_url("http://engine:1", "a/b")

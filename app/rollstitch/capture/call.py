@@ -88,7 +88,8 @@ class Call:
             await self._relay.open()
         elif message["type"] == "http.response.body" and self._relay is not None:
             is_last = not message.get("more_body")
-            await self._relay.add(message.get("body", b""), is_last)
+            if live := self._relay.add(message.get("body", b""), is_last):
+                await self._send({"type": "http.response.body", "body": live, "more_body": True})
             if is_last:
                 self._is_complete = True
                 self._over.set()

@@ -16,6 +16,7 @@ from rollstitch.capture.engines.sse import DONE, EventSplitter
 from rollstitch.capture.restream import chunks_of
 
 _LENGTH = frozenset({b"content-length", b"transfer-encoding"})
+_LINE_FEED, _RETURN = b"\n\r"
 _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 # What narrowing raises for JSON that is no engine's reply. The reader refuses it too, and the agent gets it as it is.
 _MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError)
@@ -36,7 +37,8 @@ class Relay(ABC):
     async def open(self) -> None: ...
 
     @abstractmethod
-    async def add(self, piece: bytes, is_last: bool) -> None: ...
+    def add(self, piece: bytes, is_last: bool) -> bytes:
+        """What the agent is to get at once."""
 
     @abstractmethod
     async def release(self, has_failed: bool) -> None: ...
@@ -64,10 +66,11 @@ class _Whole(Relay):
         self._pieces: list[bytes] = []
         self._reply: Any = None
 
-    async def add(self, piece: bytes, is_last: bool) -> None:
+    def add(self, piece: bytes, is_last: bool) -> bytes:
         self._pieces.append(piece)
         if is_last and self.status == 200:
             self._reply = self._read(b"".join(self._pieces))
+        return b""
 
     async def release(self, has_failed: bool) -> None:
         try:
@@ -91,24 +94,26 @@ class _Whole(Relay):
 
 class _Live(Relay):
     async def open(self) -> None:
-        self._splitter = EventSplitter()
+        self._splitter, self._is_between_events = EventSplitter(), True
         self._held: list[bytes] = []
         self._held_choices: set[object] = set()
         self._first_error: int | None = None  # its place among the held events
         await self._send({"type": "http.response.start", "status": self.status, "headers": self._headers})
 
-    async def add(self, piece: bytes, is_last: bool) -> None:
-        events = self._splitter.feed(piece)
-        if is_last:
-            events += self._splitter.close()
-        # An engine's comments keep an idle connection open.
-        live = b"".join(map(self._pass, events)) if events else b":\n\n" if piece.startswith(b":") else b""
-        if live:
-            await self._send({"type": "http.response.body", "body": live, "more_body": True})
+    def add(self, piece: bytes, is_last: bool) -> bytes:
+        was_between_events, self._is_between_events = self._is_between_events, piece[-2:] == b"\n\n"
+        # This runs for every token, and nearly every piece is one whole event of one line.
+        if was_between_events and self._is_between_events and piece[:7] == b"data: {":
+            data = piece[6:-2]
+            if _LINE_FEED not in data and _RETURN not in data:
+                return self._pass(self._read(data), data)
+        events = self._splitter.feed(piece) + (self._splitter.close() if is_last else [])
+        if was_between_events and not events and piece.startswith(b":"):
+            return b":\n\n"  # an engine's comments keep an idle connection open
+        return b"".join([self._pass(None if data == DONE else self._read(data), data) for data in events])
 
-    def _pass(self, data: bytes) -> bytes:
+    def _pass(self, event: Any, data: bytes) -> bytes:
         """The event as the agent is to have it now, which is empty if it is held or dropped."""
-        event = None if data == DONE else self._read(data)
         try:
             if event is not None:
                 if not self._dialect.narrow(event):

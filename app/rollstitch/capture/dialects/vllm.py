@@ -53,6 +53,7 @@ def _row_for(heads: int) -> int:
 
 class _OpenAiRoute(Dialect):
     _row: int | None = None  # the agent's number of top logprobs, where the engine is asked for more
+    _hides_reasoning = False
 
     def _widen(self, request: Json, asked: _Asked, settings: CaptureSettings, wants_logprobs: bool) -> None:
         self.asked, self.request = asked, request | {"return_token_ids": True, "return_weight_versions": True}
@@ -74,8 +75,9 @@ class _OpenAiRoute(Dialect):
             return choices is None or self.asked.wants_usage or not self.asked.stream
         for choice in choices:
             blank(choice, self._added)
-            self._narrow_choice(choice)
-        return not (self._drops_empty_chunks and len(choices) == 1 and says_nothing(choices[0]))
+            if self._row is not None or self._hides_reasoning:
+                self._narrow_choice(choice)
+        return bool(choices[0].get("delta")) or not (self._drops_empty_chunks and all(map(says_nothing, choices)))
 
     @abstractmethod
     def _narrow_choice(self, choice: Json) -> None: ...
@@ -92,7 +94,7 @@ class VllmChat(_OpenAiRoute):
         self._respells = bool(wants_text and self.has_heads)
         row = _at_least(asked.top_logprobs, _row_for(settings.heads) if self.has_heads else 0)
         self.request |= {"logprobs": True, "top_logprobs": row}
-        if row != (asked.top_logprobs or 0):
+        if asked.logprobs and row != (asked.top_logprobs or 0):
             self._row = asked.top_logprobs or 0
         if self.has_heads:
             self.request["return_tokens_as_token_ids"] = True
@@ -139,6 +141,8 @@ def _best(row: dict[str, float], count: int) -> list[tuple[str, float]]:
 
 
 class VllmGenerate(Dialect):
+    asked: _GenerateAsked
+
     def __init__(self, request: Json, settings: CaptureSettings) -> None:
         self.asked = asked = validated(_GenerateAsked, request)
         row = asked.sampling_params.logprobs
