@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from rollstitch.records.fields import DEFAULT_RUN, ID_PATTERN
 from rollstitch.records.replies import IngestReport, Problem
-from rollstitch.records.wire import MSGPACK
+from rollstitch.records.wire import MSGPACK, NDJSON
 from rollstitch.server.routing import PROBLEM_TYPE, Route
 from rollstitch.server.table import ROUTES
 
@@ -71,11 +71,13 @@ class _Writer:
         summary, _, more = (inspect.getdoc(route.handler) or "").partition("\n\n")
         problems = {PROBLEM_TYPE: {"schema": self._schemas[Problem]}}
         reply = self._schemas[route.reply] if route.reply else {"type": "string"}
-        responses = {
+        responses: Schema = {
             "200": {"description": "Done.", "content": self._content(reply, route.gives)},
             "default": {"description": "Refused, or failed.", "content": problems},
         }
-        if route.reply is IngestReport:
+        if NDJSON in route.gives and "$ref" in reply:
+            responses["200"]["content"] |= self._content(self._as_stream(reply), (MSGPACK, NDJSON))
+        if IngestReport in getattr(route.reply, "__mro__", ()):
             report = self._content({"allOf": [reply, self._schemas[Problem]]}, route.gives) | problems
             responses["409"] = {"description": "State refused some records; the others are stored.", "content": report}
             responses["422"] = {"description": "Some records are invalid; the others are stored.", "content": report}
@@ -91,6 +93,15 @@ class _Writer:
         if route.body:
             operation["requestBody"] = {"content": self._content(self._schemas[route.body], route.takes)}
         return operation | {"responses": responses}
+
+    def _as_stream(self, reply: Schema) -> Schema:
+        """An object streams as the items of its lists, then each other field in an object of its own."""
+        fields = self._named[reply["$ref"].removeprefix(_SCHEMAS)]["properties"]
+        parts = [
+            field.get("items", {"type": "object", "properties": {name: field}, "required": [name]})
+            for name, field in fields.items()
+        ]
+        return {"type": "array", "items": {"anyOf": parts}}
 
     def _parameters(self, route: Route) -> list[Schema]:
         in_path = [
