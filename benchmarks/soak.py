@@ -41,7 +41,7 @@ async def _levels_off(steps: int, store: Path) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=32, help=f"of {ROLLOUTS_A_STEP} rollouts (default: 32)")
+    parser.add_argument("--steps", type=int, default=24, help=f"of {ROLLOUTS_A_STEP} rollouts (default: 24)")
     flags = parser.parse_args()
     if flags.steps < 2:
         parser.error("--steps must be 2 or more")
