@@ -17,15 +17,19 @@ DEFAULT_SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Huggin
 WORDS = [*ORDINARY, "Hello", " world", "),", '"', "🙂"]
 
 
+@pytest.fixture(scope="module", params=["PreTrainedTokenizerFast", "AutoTokenizer"])
+def reference(request):
+    import transformers
+
+    return getattr(transformers, request.param).from_pretrained(MODEL)
+
+
 @pytest.fixture(scope="module")
-def reference():
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(MODEL)
-
-
-@pytest.fixture(scope="module")
-def encoder():
+def encoder(reference, tmp_path_factory):
+    if type(reference).__name__.startswith("GPT2"):
+        # This class replaces the pre-tokenizer in tokenizer.json, so its ids are matched through a file that it saves.
+        reference.save_pretrained(folder := tmp_path_factory.mktemp("saved"))
+        return TextEncoder(Tokenizer.load(str(folder)), [START, END])
     return TextEncoder(Tokenizer.load(MODEL), [START, END])
 
 

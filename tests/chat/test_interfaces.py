@@ -79,8 +79,11 @@ def test_files_as_people_save_them_read_like_clean_ones(rollstitch, tmp_path):
     (tmp_path / "windows.jsonl").write_bytes(text.encode("utf-8-sig"))
     (tmp_path / "zipped.jsonl.gz").write_bytes(gzip.compress(text.encode()))
     piped = text.replace("\r\n", "\r").encode()
-    rollstitch("chat", "examples", "windows.jsonl", "zipped.jsonl.gz", "-", "-o", "out.jsonl", stdin=piped)
-    assert lines_of(tmp_path / "out.jsonl") == list(map(asdict, examples_of(*rows))) * 3
+    (tmp_path / "list.json").write_text(json.dumps(rows))
+    (tmp_path / "indented.json").write_bytes(json.dumps(rows, indent=2).encode("utf-8-sig"))
+    names = ("windows.jsonl", "zipped.jsonl.gz", "list.json", "indented.json", "-")
+    rollstitch("chat", "examples", *names, "-o", "out.jsonl", stdin=piped)
+    assert lines_of(tmp_path / "out.jsonl") == list(map(asdict, examples_of(*rows))) * 5
 
 
 @pytest.mark.parametrize(
@@ -88,7 +91,7 @@ def test_files_as_people_save_them_read_like_clean_ones(rollstitch, tmp_path):
     [
         (["examples"], '{"turns": [{"role": "user"}]}', "in.jsonl:3: turns[0].content is missing"),
         (["examples", "-o", "out"], '{"turns": [', "in.jsonl:3: not valid UTF-8 JSON"),
-        (["prepare", "-o", "out", "--layout", "jsonl"], "[1]", "in.jsonl:3: it is a list"),
+        (["prepare", "-o", "out", "--layout", "jsonl"], "[1]", "in.jsonl:3[0]: it is 1"),
         (["prepare", "-o", "out"], "", "name a tokenizer"),
         (["prepare", "-o", "out", "--cap", "in"], "", "--cap is 'in'"),
         (["examples", "-o", "in.jsonl"], "", "both read and written"),

@@ -39,7 +39,7 @@ class Conversation(NamedTuple):
 def read_conversation(row: object, source: str = "") -> Conversation:
     """``source`` is for a row that names none."""
     if not isinstance(row, dict):
-        _refuse(f"it is {shown(row)}; give one object for each conversation, as `jq -c '.[]'` does for a list")
+        _refuse(f"it is {shown(row)}; give one object for each conversation")
     if not row.keys() <= _ROW_FIELDS:
         _refuse_misspelling("", row, _ROW_FIELDS)
     form = _form_of(row)

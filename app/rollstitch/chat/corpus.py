@@ -18,7 +18,7 @@ from rollstitch.chat.split import held_out, lot
 from rollstitch.records.arrays import Array
 from rollstitch.records.errors import Invalid, shown
 
-_BATCH_CHARACTERS = 2**18
+_BATCH_CHARACTERS = 2**20
 _SOURCES_SHOWN = 20
 _LEFT_OUT = len(SPLITS)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -22,6 +23,7 @@ TokenizerName = Annotated[str | None, typer.Option(help="A tokenizer.json, its f
 Fraction = Annotated[float, typer.Option(help="The share that is held out.")]
 Seed = Annotated[int, typer.Option(help="Fixes every random choice.")]
 STDOUT = Path("-")
+_ALLOCATIONS_A_COLLECTION = 200_000  # a batch holds many lists and no cycle, so collecting it is wasted
 
 
 @chat.command()
@@ -123,6 +125,7 @@ def prepare(
         preparation = validated(Preparation, flags)
         loaded = Tokenizer.load(tokenizer) if tokenizer and layout != "jsonl" else None
         reading = Reading(files, cleanup)
+        gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
         report = write_pack(reading, output, preparation, loaded, reading.show_writing)
     typer.echo(pack_summary(report))
 

@@ -16,6 +16,7 @@ from rollstitch.cli.terminal import fail
 from rollstitch.records.framing import Unreadable
 
 _BYTES_A_REDRAW = 2**18
+_TOO_LARGE = "too large to read at once; write one conversation a line, as `jq -c '.[]'` does for a list"
 
 
 class Reading:
@@ -32,10 +33,13 @@ class Reading:
     def __iter__(self) -> Iterator[Conversation]:
         shown = 0
         for source, lines in self._files:
-            for place, value, size in lines.values:
+            for place, value, size in lines.values(takes_document=True):
                 if isinstance(value, Unreadable):
-                    fail(f"{place}: {value.detail}")
-                yield read_at(place, value, source)
+                    fail(f"{place}: {_TOO_LARGE if value.code == 'record_too_large' else value.detail}")
+                if isinstance(value, list) and value:  # as ShareGPT files usually are
+                    yield from (read_at(f"{place}[{index}]", row, source) for index, row in enumerate(value))
+                else:
+                    yield read_at(place, value, source)
                 self._read += size
                 if self._read - shown >= _BYTES_A_REDRAW:
                     self._bar.update(self._task, completed=(shown := self._read))

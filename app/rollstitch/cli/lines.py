@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import shutil
 import sys
 import tempfile
@@ -16,10 +17,11 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from rollstitch.cli.terminal import fail
-from rollstitch.records.framing import LineFramer, Unreadable
+from rollstitch.records.framing import LineFramer, Unreadable, parse_json
 
 STDIN = Path("-")
 _GZIP_FIRST_BYTE = b"\x1f"  # JSON never starts with it
+_OPENS_A_DOCUMENT = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:\[\s*\{?|\{)\s*")
 _NOT_JSON_LINES = "this is an indented JSON document; write one record a line, as `jq -c '.[]'` does for a list"
 
 Value = tuple[str, Any, int]  # file:line; what it holds, or `Unreadable`; its bytes
@@ -27,8 +29,26 @@ Value = tuple[str, Any, int]  # file:line; what it holds, or `Unreadable`; its b
 
 @dataclass(frozen=True, slots=True)
 class Lines:
-    values: Iterator[Value]
+    name: str
+    open_stream: Callable[[], IO[bytes] | gzip.GzipFile]
     size: int | None  # bytes of text; unknown for a pipe
+
+    def values(self, takes_document: bool = False) -> Iterator[Value]:
+        """With ``takes_document``, a file that is one indented JSON document is read whole, as one value."""
+        framer = LineFramer()
+        # Latin-1 leaves the bytes as they are: the wrapper only numbers lines, whatever ends them.
+        with io.TextIOWrapper(self.open_stream(), encoding="latin-1", newline="") as text:
+            for number, line in enumerate(text, start=1):
+                data = line.encode("latin-1")
+                if number == 1 and _OPENS_A_DOCUMENT.fullmatch(data):
+                    if takes_document:
+                        data += text.read().encode("latin-1")
+                        yield self.name, parse_json(data), len(data)
+                    else:  # every line would be rejected, and none of them would name the cause
+                        yield f"{self.name}:1", Unreadable(_NOT_JSON_LINES), 0
+                    return
+                for value in framer.feed(data, last=True):
+                    yield f"{self.name}:{number}", value, len(data)
 
 
 def open_lines(path: Path, cleanup: ExitStack) -> Lines:
@@ -41,7 +61,7 @@ def open_lines(path: Path, cleanup: ExitStack) -> Lines:
 def file_lines(path: Path) -> Lines:
     with path.open("rb") as stream:
         if stream.read(1) != _GZIP_FIRST_BYTE:
-            return Lines(_values(str(path), lambda: path.open("rb")), path.stat().st_size)
+            return Lines(str(path), lambda: path.open("rb"), path.stat().st_size)
     return _gzipped(str(path), path)
 
 
@@ -58,7 +78,7 @@ def progress_bar() -> Progress:
 
 def _pipe(name: str, stream: io.BufferedReader, cleanup: ExitStack) -> Lines:
     if not stream.peek(1).startswith(_GZIP_FIRST_BYTE):
-        return Lines(_values(name, lambda: stream), None)
+        return Lines(name, lambda: stream, None)
     copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "input.gz"
     with copy.open("wb") as target:
         shutil.copyfileobj(stream, target)
@@ -72,17 +92,4 @@ def _gzipped(name: str, path: Path) -> Lines:
             size = stream.seek(0, io.SEEK_END)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         fail(f"{name} is a damaged gzip file ({error}), so no file was read; copy or compress it again")
-    return Lines(_values(name, lambda: gzip.open(path)), size)
-
-
-def _values(name: str, open_stream: Callable[[], IO[bytes] | gzip.GzipFile]) -> Iterator[Value]:
-    framer = LineFramer()
-    # Latin-1 leaves the bytes as they are: the wrapper only numbers lines, whatever ends them.
-    with io.TextIOWrapper(open_stream(), encoding="latin-1", newline="") as text:
-        for number, line in enumerate(text, start=1):
-            if number == 1 and line.rstrip() in ("[", "{"):
-                # Every line would be rejected, and none of them would name the cause.
-                yield f"{name}:1", Unreadable(_NOT_JSON_LINES), 0
-                return
-            for value in framer.feed(line.encode("latin-1"), last=True):
-                yield f"{name}:{number}", value, len(line)
+    return Lines(name, lambda: gzip.open(path), size)

@@ -120,8 +120,11 @@ class TextEncoder:
 
     def encode(self, texts: Sequence[str]) -> list[bytes | None]:
         """None for a text that the model itself can spell only with a control token, such as its unknown token."""
-        if not texts:
-            return []
+        distinct = list(dict.fromkeys(texts))  # system prompts repeat
+        encoded = dict(zip(distinct, self._encode(distinct) if texts else (), strict=True))
+        return list(map(encoded.__getitem__, texts))
+
+    def _encode(self, texts: list[str]) -> list[bytes | None]:
         separator, starts = self._separator, range(0, len(texts), _TEXTS_A_JOB)
         ids = self._tokenizer.encode_as_text([separator.join(["", *texts[at : at + _TEXTS_A_JOB]]) for at in starts])
         separators = np.flatnonzero(ids == self._separator_id)
