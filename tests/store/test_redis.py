@@ -121,3 +121,11 @@ def test_a_full_server_clears_a_log_whatever_shares_the_batch(empty_redis, backe
     with suppress(StoreFull):  # on a cluster, the other slots still refuse
         store.commit([*new, Change(key, Seen(1, 1, 1), 2, [Row(b"remnant")], FILING)])
     assert open_store(redis.url).read({key: Seen()})[0].entries == [b"remnant"]
+
+
+def test_deleting_every_rollout_leaves_no_key_behind(empty_redis):
+    redis = empty_redis()
+    store, key = open_store(redis.url), Key("run", "r")
+    store.commit([Change(key, Seen(), 1, [Row(b"entry", b"payload")], FILING, b"record", {"open": 1})])
+    store.commit([Change(key, Seen(1, 1, 1), 0, [], totals={"open": -1})])
+    assert redis.nodes[0].client.keys() == [b"rollstitch:meta"]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from rollstitch.store import redis_scripts as scripts
 from rollstitch.store.protocol import (
@@ -27,7 +28,9 @@ from rollstitch.store.redis_connection import FAILURES, Command, RedisConnection
 from rollstitch.store.redis_durability import durability_faults
 
 SHARDS = 64  # part of the stored format
-_PREFIXES = [f"rollstitch:{{{shard}}}:" for shard in range(SHARDS)]
+# A hash tag for each equal range of slots. Plain shard numbers would give one node of 16 eight times another's load.
+_TAGS = {key_slot(b"%d" % tag) * SHARDS // REDIS_CLUSTER_HASH_SLOTS: tag for tag in reversed(range(1000))}
+_PREFIXES = [f"rollstitch:{{{_TAGS[shard]}}}:" for shard in range(SHARDS)]
 _META = "rollstitch:meta"
 _SCRIPT_BYTES = 32 * 2**20  # a script blocks its server, and all of its arguments must fit one buffer
 _MOST_LOOKED_AT = 2000  # by one script, in search of rare labels
