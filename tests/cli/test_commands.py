@@ -55,7 +55,7 @@ def test_a_mistake_is_one_line_that_names_it(rollstitch, arguments, variables, n
 
 def test_a_port_in_use_is_one_line(rollstitch, server):
     (line,) = rollstitch("serve", "--port", server.port).stderr.splitlines()
-    assert "choose another --port" in line
+    assert "choose another --host or --port" in line
 
 
 def test_an_unreachable_server_is_one_line(rollstitch):

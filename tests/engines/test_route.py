@@ -95,3 +95,10 @@ async def test_an_odd_value_in_any_field_is_never_a_server_error(http):
 def test_the_blocking_client_pushes_replies_too(server, run):
     with Client(server.url, run) as client:
         assert client.push_completion("r", **body(VLLM["chat-n2"], model_call_id="c")) == ["c", "c.1"]
+
+
+async def test_a_body_that_cannot_be_read_still_masks_the_urls_rollout(client, http):
+    await client.push_completion("r", **body(CHAT))
+    reply = await http.post(PATH, content=b'{"engine": "vllm", "resp')
+    assert (reply.status_code, reply.json()["code"]) == (422, "malformed_body")
+    assert await mask_codes(client) == ["call_refused"]

@@ -5,6 +5,7 @@ import json
 import sys
 
 import msgpack
+import orjson
 import pytest
 
 from benchmarks.process import Server
@@ -27,6 +28,10 @@ def list_header(length):
 
 def with_field(name, packed):
     return b"\x83" + msgpack.packb({"rollout_id": "r", "model_call_id": "a"})[1:] + msgpack.packb(name) + packed
+
+
+def unknown_fields():
+    return dict.fromkeys(map(str, range(1_000_000)), 0)
 
 
 def lying(shape):
@@ -57,7 +62,9 @@ BOMBS = {
         lambda: list_header(3_000_000) * 1000 + bytes(3_000_000),
         "malformed_body",
     ),
-    "a fault in every byte": (PUSH, MSGPACK, lambda: msgpack.packb(A | {"media": [0] * 500_000}), "invalid_record"),
+    "a fault in every byte": (PUSH, MSGPACK, lambda: msgpack.packb(A | {"media": [0] * 8_000_000}), "invalid_record"),
+    "unknown fields by the million": (PUSH, JSON, lambda: orjson.dumps(A | unknown_fields()), "invalid_record"),
+    "the same, further in": (PUSH, JSON, lambda: orjson.dumps(A | {"media": [unknown_fields()]}), "invalid_record"),
     "a shape far past its bytes": (PUSH, MSGPACK, lambda: lying([2**31 - 1] * 3), "invalid_record"),
     "a shape that overflows to its bytes": (PUSH, MSGPACK, lambda: lying([2**63 + 1, 2**63 + 1, 1]), "invalid_record"),
     "a bin that promises 4 GB": (

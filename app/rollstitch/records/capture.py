@@ -11,7 +11,7 @@ from rollstitch.records import arrays
 from rollstitch.records.arrays import Array, TokenIds
 from rollstitch.records.carrier import Heads, SamplingMask
 from rollstitch.records.errors import Invalid, validated
-from rollstitch.records.fields import STRICT, Id, JsonObject, Label, Natural, StrictModel, is_id
+from rollstitch.records.fields import FEW_FIELDS, STRICT, Id, JsonObject, Label, Listed, Natural, StrictModel, is_id
 from rollstitch.records.framing import Unreadable
 from rollstitch.records.routes import RoutedExperts
 
@@ -42,6 +42,9 @@ class MediaSpan(TypedDict):
     offset: Natural
     length: Annotated[Natural, Field(ge=1)]
     digest: Label
+
+
+Media = Listed[Annotated[MediaSpan, FEW_FIELDS]]
 
 
 def _logprobs(value: object) -> Array:
@@ -77,12 +80,12 @@ class Capture(StrictModel):
     sampling_mask: SamplingMask | None = None
     routed_experts: RoutedExperts | None = None
     routed_experts_start: Natural | None = None
-    weight_versions: list[VersionSpan] | None = None
-    media: list[MediaSpan] | None = None
-    output_items: list[JsonObject] | None = None
+    weight_versions: Listed[Annotated[VersionSpan, FEW_FIELDS]] | None = None
+    media: Media | None = None
+    output_items: Listed[JsonObject] | None = None
     token_item_index: Natural | None = None
     parent_call_id: Id | None = None
-    prompt_base: PromptBase | None = None
+    prompt_base: Annotated[PromptBase, FEW_FIELDS] | None = None
     side_call: bool = False
     attempt: Natural = 0
     model: Label | None = None

@@ -99,7 +99,12 @@ def _describe(model: type[BaseModel], fault: ErrorDetails) -> str:
             return f"{place} is not a known field; " + (f"did you mean {alike[0]}?" if alike else "remove it")
         case "value_error":
             message = str(fault["ctx"]["error"])
-            return place + message if not place or message.startswith(".") else f"{place} {message}"
+            is_about_it = message.startswith("has ")
+            return (
+                place + message
+                if message.startswith(".") or not (place or is_about_it)
+                else f"{place or 'it'} {message}"
+            )
         case "model_type" | "dict_type":
             return f"{place or 'it'} is {shown(fault['input'])}; send an object"
         case "string_pattern_mismatch":

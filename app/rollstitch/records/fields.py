@@ -1,10 +1,19 @@
 """Field types that records and requests share. Validation is strict: an unknown field or a wrong type is refused."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import orjson
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+   
+    Field,
+    StringConstraints,
+    model_validator,
+)
 
 from rollstitch.records.errors import ID_CURE, Invalid, shown
 
@@ -12,11 +21,27 @@ ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,199}$"
 _ID = re.compile(ID_PATTERN)
 DEFAULT_RUN = "default"
 DEEPEST_NESTING = 64
+_MOST_FIELDS = 100
 STRICT = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+# A validation error keeps every fault, at hundreds of bytes each. These two keep a small body from making millions.
+Item = TypeVar("Item")
+Listed = Annotated[list[Item], Field(fail_fast=True)]
+
+
+def _few_fields(value: object) -> object:
+    if isinstance(value, dict) and len(value) > _MOST_FIELDS:
+        raise ValueError(f"has {len(value)} fields, most of them unknown; put your own under metadata")
+    return value
+
+
+FEW_FIELDS = BeforeValidator(_few_fields)
 
 
 class StrictModel(BaseModel):
     model_config = STRICT
+    _has_few_fields = model_validator(mode="before")(_few_fields)
 
 
 def is_id(value: object) -> bool:
@@ -52,4 +77,4 @@ def _depth(value: Any) -> int:
 Id = Annotated[str, StringConstraints(pattern=ID_PATTERN)]
 Label = Annotated[str, StringConstraints(max_length=1000)]
 Natural = Annotated[int, Field(ge=0, le=2**31 - 1)]
-JsonObject = Annotated[dict[str, Any], AfterValidator(_plain_json)]
+JsonObject = Annotated[dict[str, Any], Field(fail_fast=True), AfterValidator(_plain_json)]

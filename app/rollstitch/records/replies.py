@@ -137,6 +137,52 @@ class RolloutPage:
     next: str | None  # pass it as `after` for the next page
 
 
+@dataclass
+class Minute:
+    at: int  # its start, in epoch seconds
+    open: int  # at its end
+    calls: int
+    sealed: int
+    masked: int
+    tokens_sealed: int
+    tokens_delivered: int
+
+
+@dataclass
+class RunStats:
+    """The totals are of the rollouts that the run holds now. ``sealed`` includes ``retired``."""
+
+    run: str
+    mask_reasons: dict[str, int]
+    minutes: list[Minute]
+    open: int
+    sealed: int
+    retired: int
+    masked: int
+    tokens_sealed: int
+    tokens_delivered: int
+
+
+@dataclass
+class Alternative:
+    id: int
+    text: str
+    logprob: float
+
+
+@dataclass
+class ShownToken(Alternative):
+    head: list[Alternative]
+
+
+@dataclass
+class CallText:
+    context: str
+    omitted_context: int  # tokens before it
+    tokens: list[ShownToken]
+    omitted_tokens: int  # after them
+
+
 @cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)

@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator, wit
 from typing_extensions import TypedDict
 
 from rollstitch.records import arrays
-from rollstitch.records.fields import STRICT, Id, JsonObject, Label, Natural, StrictModel
+from rollstitch.records.fields import FEW_FIELDS, STRICT, Id, JsonObject, Label, Listed, Natural, StrictModel
 
 Mode = Literal["single", "terminal", "forest", "per_request"]
 OptionalField = Literal["top_logprobs", "sampling_mask", "routed_experts", "weight_versions"]
@@ -35,8 +35,8 @@ Needle = Annotated[
 class Exclude(TypedDict, total=False):
     """Calls to treat as side calls: any that matches any entry."""
 
-    call_ids: list[Id]
-    models: list[Label]
+    call_ids: Listed[Id]
+    models: Listed[Label]
     prompt_contains: Annotated[list[Needle], Field(max_length=64)]
 
 
@@ -51,7 +51,7 @@ class Facts(Labels):
     terminal_call_id: Id | None = None
     terminal_response_id: Annotated[Label, Field(min_length=1)] | None = None
     expected_calls: Natural | None = None
-    exclude: Exclude | None = None
+    exclude: Annotated[Exclude, FEW_FIELDS] | None = None
     reward: Annotated[float, Field(ge=-1e30, le=1e30)] | None = None  # trainers hold it as a float32
 
 
@@ -99,7 +99,7 @@ class BatchItem(Facts):
 
 
 class BatchRequest(Sealing):
-    rollouts: Annotated[list[BatchItem], Field(max_length=LARGEST_BATCH)]
+    rollouts: Annotated[Listed[BatchItem], Field(max_length=LARGEST_BATCH)]
     advantage: Estimator | None = None
     group_size: Annotated[Natural, Field(ge=1)] | None = None
 
@@ -123,7 +123,7 @@ class Retirement(StrictModel):
 
 
 class RetireRequest(StrictModel):
-    rollouts: Annotated[list[Retirement], Field(max_length=LARGEST_BATCH)]
+    rollouts: Annotated[Listed[Retirement], Field(max_length=LARGEST_BATCH)]
 
 
 class Selection(StrictModel):

@@ -17,6 +17,7 @@ from rollstitch.records.errors import error_for
 from rollstitch.server import health_routes, openapi
 from rollstitch.server.access import Access
 from rollstitch.server.admission import Admission
+from rollstitch.server.page_routes import page_files
 from rollstitch.server.push_socket import push_socket
 from rollstitch.server.routing import problem
 from rollstitch.server.settings import MIB, Settings
@@ -52,6 +53,7 @@ def create_app(
     # Plain routes, because bodies are negotiated and streamed, which FastAPI's own parameters cannot do.
     routes: list[BaseRoute] = [Route(route.path, route.endpoint, methods=[route.method]) for route in ROUTES]
     routes.append(WebSocketRoute("/v1/captures", push_socket))
+    routes += page_files()
     app = FastAPIOffline(title="rollstitch", routes=routes, lifespan=lifespan, redoc_url=None, redirect_slashes=False)
     app.openapi = cache(partial(openapi.document, ROUTES))  # type: ignore[method-assign]
     app.add_exception_handler(HTTPException, _no_such_route)

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from rollstitch.capture.engines import Engine, EngineFailed, Uncapturable, events_of, read_reply
 from rollstitch.records.arrays import TokenIds
-from rollstitch.records.capture import MediaSpan
+from rollstitch.records.capture import Media
 from rollstitch.records.errors import Invalid, validated
 from rollstitch.records.fields import Id, JsonObject, Label, Natural, StrictModel, is_id
 from rollstitch.records.framing import Unreadable
@@ -29,12 +29,12 @@ class Completion(StrictModel):
     """One call to an engine, as it crossed the wire."""
 
     engine: Engine
-    request: dict[str, Any]
+    request: Annotated[dict[str, Any], Field(fail_fast=True)]
     response: Annotated[Any, Field(description="Parsed JSON, a list of parsed stream events, or the raw JSON or SSE.")]
     model_call_id: Id | None = None
     prompt_token_ids: TokenIds | None = None
     route_shape: Annotated[list[Annotated[Natural, Field(ge=1)]], Field(min_length=2, max_length=2)] | None = None
-    media: list[MediaSpan] | None = None
+    media: Media | None = None
     attempt: Natural | None = None
     side_call: bool | None = None
     parent_call_id: Id | None = None
@@ -58,7 +58,11 @@ async def push_completion(exchange: Exchange) -> Response:
     that does. An engine's error cancels the call.
     """
     rollout_id = exchange.key.rollout_id
-    records, report = await exchange.read(partial(_records, rollout_id))
+    try:
+        records, report = await exchange.read(partial(_records, rollout_id))
+    except Invalid as refusal:  # the body is malformed or too large, but the URL says which rollout has lost a call
+        call = {"rollout_id": rollout_id, "model_call_id": _NAMELESS_CALL, "attempt": None}
+        records, report = [Unreadable(refusal.detail, call, refusal.code)], CompletionReport()
     intake = exchange.service.intake(exchange.run, rollout_id)
     intake.report = report
     await intake.store(lambda: records, is_large=len(records) > 1)

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable
 
 from rollstitch.records.trajectory import Break, BreakText
 
-_PART_OF_A_CHARACTER = "\ufffd"
+PART_OF_A_CHARACTER = "\ufffd"
 
 
 def add_text(breaks: Iterable[Break], decode: Callable[[list[int]], str]) -> None:
     for each in breaks:
         # Decoded behind their context, since a decoder may drop a leading space or join bytes across the break.
         before, expected, found = (decode(each.before + side) for side in ([], each.expected, each.found))
-        before = before.rstrip(_PART_OF_A_CHARACTER)
+        before = before.rstrip(PART_OF_A_CHARACTER)
         each.text = BreakText(before, expected.removeprefix(before), found.removeprefix(before))
-        shorter, longer = sorted((side.rstrip(_PART_OF_A_CHARACTER) for side in (expected, found)), key=len)
+        shorter, longer = sorted((side.rstrip(PART_OF_A_CHARACTER) for side in (expected, found)), key=len)
         if each.cause != "media_changed" and len(shorter) > len(before) and longer.startswith(shorter):
             each.cause = "retokenized"
