@@ -79,8 +79,7 @@ def cpu_seconds(who: int) -> float:
 
 
 async def baseline(tokenizer: Tokenizer, prefixes: list[str]) -> Figures:
-    definition = tokenizer.definition
-    encode = definition.compile().encode_batch if hasattr(definition, "compile") else definition.encode_batch_fast
+    encode = getattr(tokenizer.engine, "encode_batch_fast", tokenizer.engine.encode_batch)
     started, cpu, count = time.perf_counter(), cpu_seconds(resource.RUSAGE_SELF), 0
     for at in range(0, len(prefixes), BATCH):
         count += len(encode(prefixes[at : at + BATCH], add_special_tokens=False))
@@ -104,17 +103,15 @@ def check(folder: Path, prefixes: list[str]) -> None:
     packs, known = [Pack(folder, split) for split in SPLITS], set(prefixes)
     require(sum(map(len, packs)) == len(prefixes), "the pack lacks examples")
     for pack in packs:
-        definition = pack.tokenizer.definition
-        library = definition.compile() if hasattr(definition, "compile") else definition
         for index in range(0, len(pack), len(pack) // CHECKED_ROWS + 1):
             (tokens, regions), problem = pack[index].values(), pack.example(index).problem
-            ids = library.encode(problem, add_special_tokens=False).ids
+            ids = pack.tokenizer.engine.encode(problem, add_special_tokens=False).ids
             require(problem in known and tokens[regions == Region.PREFIX].tolist() == ids, f"row {index} is wrong")
 
 
 async def measure(flags: argparse.Namespace, directory: Path) -> list[Row]:
     tokenizer, renderer = Tokenizer.load(flags.tokenizer), Renderer(Rendering())
-    tokenizer.definition.save(str(tokenizer_file := directory / "tokenizer.json"))
+    (tokenizer_file := directory / "tokenizer.json").write_text(tokenizer.source, "utf-8")
     tenth, prefixes, small_prefixes = flags.conversations // 10, [], []
     with (directory / "all.jsonl").open("wb") as large, (directory / "tenth.jsonl").open("wb") as small:
         for index, row in enumerate(conversations(tokenizer, flags.conversations, flags.seed)):

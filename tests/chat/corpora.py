@@ -54,16 +54,13 @@ def saved(path, rows):
     return path
 
 
-def tokenizer_of(document, folder):
-    (folder / "made.json").write_text(json.dumps(document))
-    return Tokenizer.load(str(folder / "made.json"))
+def tokenizer_of(document):
+    return Tokenizer(json.dumps(document))
 
 
 def whole(tokenizer, text):
     """The library's own ids for a whole string."""
-    definition = tokenizer.definition
-    engine = definition.compile() if hasattr(definition, "compile") else definition
-    return engine.encode(text, add_special_tokens=False).ids
+    return tokenizer.engine.encode(text, add_special_tokens=False).ids
 
 
 def conversations(pieces):

@@ -2,6 +2,7 @@ import asyncio
 import json
 
 import httpx
+import numpy as np
 import pytest
 
 from rollstitch import AsyncClient, Invalid
@@ -91,6 +92,20 @@ async def test_a_long_rollout_is_streamed_to_a_callback(client):
     lengths = []
     reply = await client.rollout_examples(lambda example: lengths.append(len(example.prompt_token_ids)))
     assert (lengths, reply.examples, reply.report.used) == ([99_999, 199_999, 299_999], [], 1)
+
+
+async def test_a_rollout_that_is_masked_retired_or_deleted_during_the_stream_is_counted(client, http):
+    tokens = np.arange(500_000)
+    ends = range(len(tokens) - 20, len(tokens))  # 70 MB, which no socket buffers
+    await client.push_many(call(f"c{end}", [], [end]) | {"prompt_token_ids": tokens[:end]} for end in ends)
+    await client.seal("r")
+    later = {name: await sealed(client, name) for name in ("masked", "retired", "deleted")}
+    async with http.stream("POST", "/v1/chat/rollout-examples", headers={"accept": "application/x-ndjson"}) as reply:
+        await client.push(event("lost", "b", rollout_id="masked"))
+        await client.retire(later["retired"])
+        await client.delete("deleted")
+        *examples, last = (await reply.aread()).splitlines()
+    assert (len(examples), json.loads(last)["report"]["left_out"]) == (20, {"masked": 1, "retired": 1, "changed": 1})
 
 
 async def test_a_rollout_that_would_expand_past_the_limit_is_counted(start_server, tmp_path):

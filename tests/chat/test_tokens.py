@@ -63,8 +63,8 @@ def sentencepiece():
     [merging(JOINTS), merging([(";", "Ġ"), ("Ċ", "a"), *JOINTS], use_regex=False), sentencepiece()],
     ids=["merges at the joints", "tokens that span two facts", "a space before the first word"],
 )
-def test_a_joined_prefix_has_the_ids_of_the_whole_string(document, tmp_path):
-    tokenizer = tokenizer_of(document, tmp_path)
+def test_a_joined_prefix_has_the_ids_of_the_whole_string(document):
+    tokenizer = tokenizer_of(document)
     encoder = TextEncoder(tokenizer, [START, END])
 
     @settings(derandomize=True, deadline=None)
@@ -84,7 +84,7 @@ def test_a_joined_prefix_has_the_ids_of_the_whole_string(document, tmp_path):
 
 
 def test_text_never_becomes_a_control_token_special_or_not(tmp_path):
-    tokenizer = tokenizer_of(with_added(byte_tokenizer(), "<think>", "   ", special=False), tmp_path)
+    tokenizer = tokenizer_of(with_added(byte_tokenizer(), "<think>", "   ", special=False))
     text = "".join(CONTROL_SPELLINGS) + "<think>   x"
     rows = [{"system": text, "turns": [assistant("", text), user(text + n), assistant(text, text)]} for n in "12"]
     packed(rows, tmp_path / "pack", tokenizer, keep_messages=1)
@@ -98,7 +98,7 @@ def test_text_never_becomes_a_control_token_special_or_not(tmp_path):
 
 def test_text_that_only_the_unknown_token_can_spell_is_dropped_and_counted(tmp_path):
     rows = [{"turns": [user(name), assistant("a"), user("🙂"), assistant("b")]} for name in "ab"]
-    report = packed(rows, tmp_path / "pack", tokenizer_of(sentencepiece(), tmp_path))
+    report = packed(rows, tmp_path / "pack", tokenizer_of(sentencepiece()))
     assert (report.examples, report.dropped) == ({"train": 1, "validation": 1}, {"unspellable": 2})
 
 
@@ -106,7 +106,7 @@ def test_saved_truncation_and_padding_are_ignored(tmp_path):
     truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     padding = {"strategy": {"Fixed": 64}, "direction": "Right", "pad_to_multiple_of": None, "pad_id": 0}
     padding |= {"pad_type_id": 0, "pad_token": "x"}
-    tokenizer = tokenizer_of(byte_tokenizer() | {"truncation": truncation, "padding": padding}, tmp_path)
+    tokenizer = tokenizer_of(byte_tokenizer() | {"truncation": truncation, "padding": padding})
     packed(numbered(3), tmp_path / "pack", tokenizer)
     assert as_packed(decoded(tmp_path / "pack")) == as_packed(examples_of(*numbered(3)))
 
@@ -115,19 +115,22 @@ def test_saved_truncation_and_padding_are_ignored(tmp_path):
 def test_missing_control_tokens_are_added_and_the_dtype_holds_them(size, dtype, tmp_path):
     document = byte_tokenizer() | {"added_tokens": []}
     document["model"]["vocab"] |= {f"w{index}": index for index in range(257, size)}
-    packed(numbered(2), tmp_path / "pack", tokenizer_of(document, tmp_path))
+    packed(numbered(2), tmp_path / "pack", tokenizer_of(document))
     pack = Pack(tmp_path / "pack")
     assert (pack.metadata["token_dtype"], pack.metadata["vocab_size"]) == (dtype, size + 6)
     assert pack.metadata["size_token_ids"] == {"32": size + 3, "64": size + 4, "128": size + 5}
     assert whole(pack.tokenizer, "<|im_start|><|think_128|>") == [size, size + 5]
-    assert len(json.loads((tmp_path / "pack/tokenizer.json").read_bytes())["added_tokens"]) == 6
+    saved = json.loads((tmp_path / "pack/tokenizer.json").read_bytes())
+    assert len(saved["added_tokens"]) == 6
+    # In the form it came in, which every version of the library reads.
+    assert saved | {"added_tokens": []} == document | {"truncation": None, "padding": None}
     assert as_packed(decoded(tmp_path / "pack")) == as_packed(examples_of(*numbered(2)))
 
 
 def test_a_control_token_that_eats_whitespace_is_refused(tmp_path):
     document = with_added(byte_tokenizer() | {"added_tokens": []}, START, END, rstrip=True)
     with pytest.raises(Invalid, match="set its rstrip to false"):
-        packed(numbered(2), tmp_path / "pack", tokenizer_of(document, tmp_path))
+        packed(numbered(2), tmp_path / "pack", tokenizer_of(document))
 
 
 def test_the_text_that_is_tokenized_grows_linearly_with_the_turns(tokenizer):

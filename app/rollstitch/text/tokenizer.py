@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from functools import cache, partial
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -15,54 +16,54 @@ import orjson
 from rollstitch.records.arrays import Array
 from rollstitch.records.errors import Invalid
 
+_FILE = "tokenizer.json"
 # Some control tokens, such as Qwen's <think>, are added without being marked special.
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 _EXACT_MATCH = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
 _TEXTS_A_JOB = 128
 
 
-def load_definition(name_or_path: str) -> Any:
-    """The library's own ``Tokenizer``, from a ``tokenizer.json``, a folder that holds one, or a name on the Hub."""
-    try:
-        import tokenizers
-    except ImportError:
-        raise Invalid("tokenizer_needed", "a tokenizer needs the extra: pip install '.[tokenizer]'") from None
-    path = Path(name_or_path).expanduser()
-    try:
-        if path.exists():
-            return tokenizers.Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
-        return tokenizers.Tokenizer.from_pretrained(name_or_path)
-    except Exception as error:  # the library raises plain Exception
-        cause = str(error).strip().partition("\n")[0]
-        detail = (
-            f"cannot load the tokenizer {name_or_path} ({cause}); name a tokenizer.json, its folder, or a Hub model"
-        )
-        raise Invalid("tokenizer_needed", detail) from None
-
-
 class Tokenizer:
-    def __init__(self, definition: Any) -> None:
-        self.definition = definition
-        # tokenizers 1 compiles a definition before use. transformers still requires 0.x, so both are met.
-        self._engine = definition.compile() if hasattr(definition, "compile") else definition
+    def __init__(self, source: str) -> None:
+        """``source`` is the text of a ``tokenizer.json``."""
+        import tokenizers
+
+        # Kept as it came, because tokenizers 1 saves a form that 0.x, which transformers requires, cannot read.
+        self.source = source
+        self.definition: Any = tokenizers.Tokenizer.from_str(source)
+        # The library's own encoder. tokenizers 1 compiles a definition before use.
+        self.engine: Any = self.definition.compile() if hasattr(self.definition, "compile") else self.definition
 
     @classmethod
     def load(cls, name_or_path: str) -> "Tokenizer":
-        return cls(load_definition(name_or_path))
+        """From a ``tokenizer.json``, a folder that holds one, or a name on the Hub."""
+        if find_spec("tokenizers") is None:
+            raise Invalid("tokenizer_needed", "a tokenizer needs the extra: pip install '.[tokenizer]'")
+        path = Path(name_or_path).expanduser()
+        try:
+            if not path.exists():
+                from huggingface_hub import hf_hub_download
+
+                path = Path(hf_hub_download(name_or_path, _FILE))
+            return cls((path / _FILE if path.is_dir() else path).read_text("utf-8"))
+        except Exception as error:  # the library raises plain Exception
+            cause = str(error).strip().partition("\n")[0]
+            detail = f"cannot load the tokenizer {name_or_path} ({cause}); name a {_FILE}, its folder, or a Hub model"
+            raise Invalid("tokenizer_needed", detail) from None
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._engine.decode(ids, skip_special_tokens=False))
+        return str(self.engine.decode(ids, skip_special_tokens=False))
 
     def vocabulary(self) -> dict[str, int]:
-        return dict(self._engine.get_vocab())
+        return dict(self.engine.get_vocab())
 
     def encode_as_text(self, texts: list[str]) -> Array:
         """Their ids end to end. No special token is matched, and none is added."""
-        if self._engine is self.definition:
-            self._engine.encode_special_tokens = True
-            encode = partial(self._engine.encode_batch_fast, add_special_tokens=False)
+        if self.engine is self.definition:
+            self.engine.encode_special_tokens = True
+            encode = partial(self.engine.encode_batch_fast, add_special_tokens=False)
             return np.concatenate([np.array(encoding.ids, np.int64) for encoding in encode(texts)])
-        encodings = self._engine.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
+        encodings = self.engine.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
         return np.concatenate([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
 
 
@@ -77,7 +78,7 @@ class TextEncoder:
     """
 
     def __init__(self, tokenizer: Tokenizer, controls: Sequence[str]) -> None:
-        document = orjson.loads(tokenizer.definition.to_str()) | {"truncation": None, "padding": None}
+        document = orjson.loads(tokenizer.source) | {"truncation": None, "padding": None}
         if document["model"].get("dropout"):
             document["model"]["dropout"] = None  # or no seed could fix the ids
         vocabulary, tokens = tokenizer.vocabulary(), document.setdefault("added_tokens", [])
@@ -85,7 +86,7 @@ class TextEncoder:
         _refuse_stripping([token for token in tokens if token["content"] in controls])
         known = {token["content"] for token in tokens}
         tokens += [_added(name, vocabulary, special=True) for name in controls if name not in known]
-        self.saved = orjson.dumps(document, option=orjson.OPT_SORT_KEYS)
+        self.saved = orjson.dumps(document)
         self.digest = digest_of(self.saved)
 
         for token in tokens:
@@ -94,7 +95,7 @@ class TextEncoder:
         # Texts go to the library in bulk, parted by a token that none of them can foresee.
         self._separator = f"<{secrets.token_urlsafe(9)}>"
         tokens.append(_added(self._separator, vocabulary, special=False))
-        self._tokenizer = Tokenizer(type(tokenizer.definition).from_str(orjson.dumps(document).decode()))
+        self._tokenizer = Tokenizer(orjson.dumps(document).decode())
         vocabulary = self._tokenizer.vocabulary()
         self._separator_id = vocabulary.pop(self._separator)
         self.control_ids = {name: vocabulary[name] for name in controls}
