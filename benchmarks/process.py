@@ -40,4 +40,6 @@ def running(module: str, *arguments: str) -> Iterator[Server]:
 
 
 def serving(store: Path) -> AbstractContextManager[Server]:
-    return running("rollstitch", "serve", "--host", "127.0.0.1", "--port", "0", "--store", str(store))
+    return running(
+        "rollstitch", "serve", "--host", "127.0.0.1", "--port", "0", "--store", str(store), "--log-level", "warning"
+    )

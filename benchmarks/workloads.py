@@ -116,7 +116,7 @@ def _rollout(workload: Workload, rng: np.random.Generator) -> Rollout:
 
     # A drifted call ends a chain. The calls before it are context in every later chain.
     per_chain = workload.drift_every or workload.turns
-    return Rollout(calls, [_sample(calls[i : i + per_chain], routes) for i in range(0, len(calls), per_chain)])
+    return Rollout(calls, [expected_sample(calls[i : i + per_chain], routes) for i in range(0, len(calls), per_chain)])
 
 
 def _logprobs(shape: int | tuple[int, int], rng: np.random.Generator) -> np.ndarray:
@@ -135,7 +135,7 @@ def _heads(workload: Workload, rng: np.random.Generator) -> dict[str, np.ndarray
     }
 
 
-def _sample(trained: list[Call], routes: np.ndarray | None) -> Arrays:
+def expected_sample(trained: list[Call], routes: np.ndarray | None) -> Arrays:
     token_ids = np.concatenate([trained[-1].prompt, trained[-1].generation])
     loss_mask = np.zeros(len(token_ids), dtype=bool)
     for call in trained:

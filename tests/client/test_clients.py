@@ -129,3 +129,11 @@ assert not {{"fastapi", "starlette", "uvicorn"}} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=20)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+async def test_a_crowd_of_waiting_seals_does_not_keep_out_the_pushes_that_they_wait_for(client):
+    names = [f"r{number}" for number in range(80)]
+    seals = [asyncio.ensure_future(client.seal(name, expected_calls=1, wait_seconds=50)) for name in names]
+    await asyncio.sleep(0.2)
+    await asyncio.gather(*(client.push(call("a", [1], [2], rollout_id=name)) for name in names))
+    assert not any(trajectory.mask_sample for trajectory in await asyncio.gather(*seals))

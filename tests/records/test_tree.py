@@ -2,6 +2,8 @@
 
 import random
 import zlib
+from itertools import takewhile
+from operator import eq
 
 import numpy as np
 import pytest
@@ -34,3 +36,16 @@ def test_the_tree_holds_each_distinct_prefix_once_and_reads_every_sequence_back(
         assert end.read(0, len(tokens)) == as_bytes(tokens)
         assert end.read(start, stop) == as_bytes(tokens[start:stop])
         assert end.digest(stop) == zlib.crc32(as_bytes(tokens[:stop])) << 32 | zlib.adler32(as_bytes(tokens[:stop]))
+
+
+def test_deep_paths_are_followed_rightly_in_any_order():
+    rng = random.Random(3)
+    history = [rng.randrange(3) for _ in range(120)]
+    sequences = [[*history[:cut], 7, *rng.choices(range(3), k=3)] for cut in range(1, 120, 2)]
+    tree, held = TokenTree(), []
+    for tokens in sequences + [[*rng.choice(sequences)[: rng.randrange(120)], rng.randrange(9)] for _ in range(300)]:
+        data = np.array(tokens, np.int32).tobytes()
+        segment, known = tree.follow(tree.root, 0, data)
+        assert known == max((len(list(takewhile(bool, map(eq, tokens, other)))) for other in held), default=0)
+        assert tree.grow(segment, known, data[4 * known :], "").read(0, len(tokens)) == data
+        held.append(tokens)

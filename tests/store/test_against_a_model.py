@@ -9,7 +9,7 @@ import pytest
 
 from rollstitch.records.log import Row
 from rollstitch.service.catalog import pages
-from rollstitch.store.protocol import ACTIVITY_MINUTES, Change, Filing, Found, Key, Scan, Seen
+from rollstitch.store.protocol import ACTIVITY_MINUTES, Change, Filing, Found, Key, LogPlaces, Scan, Seen
 
 NOW = 1_800_000_000_000_000
 LABEL_SHARES = {"common": 0.7, "commoner": 0.9, "rare": 0.02, 'odd="%.*é"': 0.3}
@@ -99,9 +99,14 @@ def test_large_values_and_long_logs_come_back_whole(store):
     for change, stored in zip(changes, store.read(dict.fromkeys(logs, Seen())), strict=True):
         assert stored == (change.epoch, 1, blob, [row.entry for row in change.rows])
         indexes = range(len(change.rows))
-        assert store.payloads(change.key, change.epoch, indexes) == [row.payload for row in change.rows]
+        assert store.payloads([LogPlaces(change.key, change.epoch, indexes)])[0] == [row.payload for row in change.rows]
         assert store.record(change.key).record == blob
 
 
 def test_asking_for_nothing_gives_nothing(store):
-    assert (store.read({}), store.commit([]), store.payloads(Key("run", "r"), 1, []), store.runs()) == ([], [], [], {})
+    assert (store.read({}), store.commit([]), store.payloads([LogPlaces(Key("run", "r"), 1, [])])[0], store.runs()) == (
+        [],
+        [],
+        [],
+        {},
+    )

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rollstitch.records.log import Row
-from rollstitch.store.protocol import Change, Filing, Key, Scan, Seen, Stored
+from rollstitch.store.protocol import Change, Filing, Key, LogPlaces, Scan, Seen, Stored
 
 KEY, FILING, CREATED = Key("run", "r"), Filing(b"head", 10, []), Seen(1, 1, 2)
 
@@ -24,7 +24,7 @@ def test_a_reader_gets_only_the_entries_that_it_has_not_seen(filled):
     assert filled.commit([Change(KEY, CREATED, 1, [Row(b"e2", b"p2")])]) == [True]
     assert read(filled, CREATED) == Stored(1, 2, b"head", [b"e2"])
     assert read(filled, Seen(9, 1, 2)).entries == [b"e0", b"e1", b"e2"]
-    assert filled.payloads(KEY, 1, [2, 1, 0, 7]) == [b"p2", None, b"p0", None]
+    assert filled.payloads([LogPlaces(KEY, 1, [2, 1, 0, 7])])[0] == [b"p2", None, b"p0", None]
     assert filled.read({Key("other", "r"): Seen()}) == [None]
 
 
@@ -48,12 +48,12 @@ def test_a_change_keeps_removes_or_replaces_the_record(filled, epoch, given, kep
 def test_a_new_epoch_clears_the_log(filled):
     filled.commit([Change(KEY, CREATED, 2, [Row(b"new")], FILING)])
     assert read(filled, CREATED) == Stored(2, 2, b"head", [b"new"])
-    assert filled.payloads(KEY, 1, [0]) == [None]
+    assert filled.payloads([LogPlaces(KEY, 1, [0])])[0] == [None]
 
 
 def test_deleting_leaves_nothing(filled):
     assert filled.commit([Change(KEY, CREATED, 0, [])]) == [True]
-    assert (read(filled), filled.record(KEY), filled.payloads(KEY, 1, [0])) == (None, None, [None])
+    assert (read(filled), filled.record(KEY), filled.payloads([LogPlaces(KEY, 1, [0])])[0]) == (None, None, [None])
     assert (filled.runs(), filled.scan(Scan("run", 9))) == ({}, [])
 
 

@@ -60,7 +60,7 @@ def samples_of(verdict: Verdict, identity: Identity, read: ReadPayloads) -> Iter
 
 
 def _checked_samples(verdict: Verdict, identity: Identity, read: ReadPayloads) -> Iterator[Sample]:
-    payloads = _Payloads([call for plan in verdict.plans for call in plan], read)
+    payloads = _Payloads(verdict.training, read)
     has_routes = any(payload.routed_experts for payload in payloads.values())
     stitcher = RouteStitcher(verdict.captured.values(), payloads) if has_routes else None
     reward, delivered = identity.facts.get("reward"), verdict.metrics.generated_tokens_delivered

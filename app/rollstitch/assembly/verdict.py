@@ -32,6 +32,10 @@ class Verdict:
     forest: Forest
     captured: dict[str, Call]
 
+    @property
+    def training(self) -> list[Call]:
+        return [call for plan in self.plans for call in plan]
+
     def masked(self, reasons: list[MaskReason]) -> "Verdict":
         """The same verdict with more reasons, found while its samples were built."""
         calls = [replace(c, disposition="not_selected") if c.disposition == "trained" else c for c in self.calls]

@@ -17,8 +17,6 @@ from rollstitch.records.media import Span, shared_length, sorted_spans
 from rollstitch.records.routes import GAP, Routes, narrowed
 from rollstitch.records.tree import TokenTree, digest_text
 
-_OVERHEAD = 1500  # bytes of Python objects around a tree
-
 
 @dataclass(slots=True)
 class _Routed:
@@ -38,7 +36,7 @@ class _Sent:
 
 class Compressor:
     def __init__(self, memory_bytes: int) -> None:
-        self._sent: LRUCache[str, _Sent] = LRUCache(memory_bytes, lambda s: min(s.tree.size + _OVERHEAD, memory_bytes))
+        self._sent: LRUCache[str, _Sent] = LRUCache(memory_bytes, lambda s: min(s.tree.memory, memory_bytes))
 
     def forget(self, rollout_id: str) -> None:
         self._sent.pop(rollout_id, None)

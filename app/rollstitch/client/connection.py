@@ -2,10 +2,13 @@
 
 import asyncio
 import random
+import ssl
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+import httpcore
 import httpx
 import msgpack
 import orjson
@@ -16,6 +19,10 @@ from rollstitch.records.fields import checked_id
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_AT_ONCE = 32
+
+# httpx has no setting for this ceiling on one read. At its 64 KiB, a large reply takes twice as long.
+httpcore.AsyncHTTP11Connection.READ_NUM_BYTES = 2**20
 
 
 class _Retry(Exception):
@@ -31,7 +38,13 @@ class Connection:
         self.credentials = {"authorization": f"Bearer {token}"} if token else {}
         self.push_url = httpx.URL(f"{self.url}/v1/captures", params={"run": run})
         self._headers = {"content-type": wire.MSGPACK, "accept": wire.MSGPACK} | self.credentials
-        self._http = httpx.AsyncClient(limits=httpx.Limits(max_connections=64, keepalive_expiry=60))
+        # Loading certificates takes longer than a whole command against a plain server. With none, TLS just fails.
+        verify = self.push_url.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=_AT_ONCE, keepalive_expiry=60)
+        self._http = httpx.AsyncClient(limits=limits, verify=verify)
+        # Requests queue here, because httpx walks its whole queue at every turn. And they queue by kind, so that
+        # seals which wait for calls cannot keep those calls from being pushed.
+        self._turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -68,11 +81,14 @@ class Connection:
         """``held_seconds`` is how long the server may hold the request on purpose. A streamed reply must be closed."""
         seconds = {"connect": 10.0, "read": self.timeout + held_seconds, "write": self.timeout, "pool": None}
         request = httpx.Request(method, url, headers=self._headers, content=content, extensions={"timeout": seconds})
-        deadline, pause = time.monotonic() + self._retry_seconds, _FIRST_PAUSE
+        turn = self._turns["push" if url is self.push_url else "held" if held_seconds else "other"]
+        deadline, pause = None, _FIRST_PAUSE
         while True:
             try:
-                return await self._once(request, is_repeatable, is_streamed)
+                async with turn:
+                    return await self._once(request, is_repeatable, is_streamed)
             except _Retry as retry:
+                deadline = deadline or time.monotonic() + self._retry_seconds
                 # With jitter, so that a crowd does not come back at once.
                 wait = max(retry.after, pause) * random.uniform(1, 1.5)
                 if time.monotonic() + wait > deadline:

@@ -15,6 +15,8 @@ from rollstitch.records.arrays import INT32, TOKEN_BYTES
 Buffer = bytes | bytearray | memoryview
 EMPTY_DIGEST = 1
 _DIGEST_STRIDE = 512 * TOKEN_BYTES
+_SEGMENT_OVERHEAD = 700
+_DEEP = 4  # segments on one path
 
 
 def extend_digest(digest: int, tokens: Buffer) -> int:
@@ -89,10 +91,27 @@ class TokenTree:
         self.size = 0  # bytes of tokens
         # Kept apart from the segments so that they form no cycle, and an evicted tree is freed at once.
         self._branches: dict[tuple[Segment, int, bytes], Segment] = {}
+        # A flat copy of the last deep path followed. With a break at every turn, each prompt would walk all the others.
+        self._trodden, self._trodden_end = bytearray(), self.root
+
+    @property
+    def memory(self) -> int:
+        """Roughly, in bytes."""
+        return self.size + len(self._trodden) + _SEGMENT_OVERHEAD * (len(self._branches) + 2)
 
     def follow(self, segment: Segment, length: int, tokens: Buffer) -> tuple[Segment, int]:
         """The furthest place that ``tokens`` reach from the given one."""
-        rest = memoryview(tokens)
+        if length or len(self._branches) < _DEEP:
+            return self._walk(segment, length, memoryview(tokens))
+        view = memoryview(tokens)
+        shared = _shared_tokens(self._trodden, 0, view)
+        segment, length = self._walk(self._trodden_end.holding(shared), shared, view[shared * TOKEN_BYTES :])
+        if segment.depth >= _DEEP and length > shared:
+            self._trodden[shared * TOKEN_BYTES :] = view[shared * TOKEN_BYTES : length * TOKEN_BYTES]
+            self._trodden_end = segment
+        return segment, length
+
+    def _walk(self, segment: Segment, length: int, rest: memoryview) -> tuple[Segment, int]:
         while rest:
             shared = _shared_tokens(segment.tokens, (length - segment.start) * TOKEN_BYTES, rest)
             length += shared

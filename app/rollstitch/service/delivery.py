@@ -5,7 +5,7 @@ budget are kept; the others are built again, one at a time, as they are written.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,12 @@ from rollstitch.records.response import with_response
 from rollstitch.records.trajectory import MaskReason, Sample, Trajectory
 from rollstitch.records.wire import LazyList, LazyMap, field_by_field
 from rollstitch.service.seal import Snapshot
-from rollstitch.store.protocol import Key, Seen, Store
+from rollstitch.store.protocol import Key, LogPlaces, Seen, Store
 from rollstitch.training.advantages import advantages
 
 KEPT_BYTES = 64 * 2**20
 _WRITTEN_WHOLE_BYTES = 2 * 2**20
+_READ_TOGETHER, _FEW_CALLS = 32, 64
 
 
 @dataclass(slots=True)
@@ -34,19 +35,23 @@ class _Checked:
 
 @dataclass(frozen=True, slots=True)
 class Delivery:
+    """For one request."""
+
     store: Store
     report_late_reason: Callable[[Snapshot, MaskReason], None]
+    _read_ahead: dict[Key, tuple[LogPlaces, list[bytes | None]]] = field(default_factory=dict)
 
     def one(self, snapshot: Snapshot) -> Any:
         return self._for_the_wire(self._checked(snapshot, KEPT_BYTES))
 
     def batch(self, snapshots: Sequence[Snapshot], estimator: Estimator | None) -> Iterator[Any]:
+        snapshots_read_ahead = self._reading_ahead(snapshots)
         if estimator is None:
-            yield from (self._for_the_wire(self._checked_in_batch(each, KEPT_BYTES)) for each in snapshots)
+            yield from (self._for_the_wire(self._checked_in_batch(each, KEPT_BYTES)) for each in snapshots_read_ahead)
             return
         # A masked rollout must stay out of its group's statistics, so all are checked before any is sent.
         batch, room = [], KEPT_BYTES
-        for snapshot in snapshots:
+        for snapshot in snapshots_read_ahead:
             batch.append(checked := self._checked_in_batch(snapshot, room))
             room -= checked.size
         for checked, advantage in zip(batch, advantages([each.trajectory for each in batch], estimator), strict=True):
@@ -54,12 +59,28 @@ class Delivery:
             yield self._for_the_wire(checked)
 
     def payloads(self, key: Key, epoch: int, indexes: list[int]) -> list[bytes]:
-        found = self.store.payloads(key, epoch, indexes)
+        places = LogPlaces(key, epoch, indexes)
+        ahead, found = self._read_ahead.pop(key, (None, []))
+        if ahead != places:
+            (found,) = self.store.payloads([places])
         if None in found:
             (current,) = self.store.read({key: Seen()})
             if current is None or current.epoch != epoch:
                 raise Gone("rollout_retired", f"rollout {key.rollout_id} was retired or discarded while it was read")
         return [payload or b"" for payload in found]  # one that has vanished then fails its checksum
+
+    def _reading_ahead(self, snapshots: Sequence[Snapshot]) -> Iterator[Snapshot]:
+        """Reads the payloads of small rollouts together, since a trip to the store costs more than they do."""
+        for start in range(0, len(snapshots), _READ_TOGETHER):
+            block = snapshots[start : start + _READ_TOGETHER]
+            wanted = [
+                LogPlaces(each.key, each.epoch, [call.index for call in calls])
+                for each in block
+                if len(calls := each.verdict.training) <= _FEW_CALLS and not any(call.carried for call in calls)
+            ]
+            for places, found in zip(wanted, self.store.payloads(wanted), strict=True):
+                self._read_ahead[places.key] = places, found
+            yield from block
 
     def _samples(self, snapshot: Snapshot) -> Iterator[Sample]:
         return samples_of(snapshot.verdict, snapshot.identity, partial(self.payloads, snapshot.key, snapshot.epoch))

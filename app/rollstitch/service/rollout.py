@@ -40,7 +40,7 @@ class Rollout:
 
     @property
     def size(self) -> int:
-        return _OVERHEAD + self.ledger.size + self.ledger.tree.size
+        return _OVERHEAD + self.ledger.size + self.ledger.tree.memory
 
     def catch_up(self, stored: Stored | None) -> None:
         epoch, revision = stored[:2] if stored else (0, 0)

@@ -49,12 +49,15 @@ class Service:
         self.lane = Lane(store, cache_bytes)
         self.workers = Workers(workers)
         self.meters = Meters()
-        self.delivery = Delivery(store, self._report_late_reason)
         self.sealer = sealer
         self.is_stopping = False
         self._loop = asyncio.get_running_loop()
         self.meters.queue_depth.labels("commit").set_function(lambda: self.lane.depth)
         self.meters.queue_depth.labels("workers").set_function(lambda: self.workers.depth)
+
+    @property
+    def delivery(self) -> Delivery:
+        return Delivery(self.store, self._report_late_reason)
 
     async def open(self, run: str, openings: list[Opening]) -> list[Opened]:
         work = [(Key(run, opening.rollout_id), partial(steps.open_rollout, opening)) for opening in openings]

@@ -36,6 +36,12 @@ class Stored(NamedTuple):
     entries: list[bytes]  # after those seen, or all if the epoch differs; empty bytes for one that has vanished
 
 
+class LogPlaces(NamedTuple):
+    key: Key
+    epoch: int
+    indexes: Sequence[int]
+
+
 class Filing(NamedTuple):
     """A head, and what a scan finds it by."""
 
@@ -89,7 +95,7 @@ class Store(Protocol):
     def read(self, wanted: Mapping[Key, Seen]) -> list[Stored | None]:
         """Each rollout as of one instant; None if it does not exist."""
 
-    def payloads(self, key: Key, epoch: int, indexes: Sequence[int]) -> list[bytes | None]:
+    def payloads(self, wanted: Sequence[LogPlaces]) -> list[list[bytes | None]]:
         """None for each that is not there, as when the epoch has passed."""
 
     def record(self, key: Key) -> Found | None: ...

@@ -17,6 +17,7 @@ from rollstitch.store.protocol import (
     Change,
     Found,
     Key,
+    LogPlaces,
     Scan,
     Seen,
     Stored,
@@ -94,11 +95,13 @@ class RedisStore:
             commands.append(
                 ["EVAL", script, len(keys), *keys, *(a for place in places for a in parts[place].arguments)]
             )
-        answers = [self._redis.run(*commands[0])] if len(commands) == 1 else self._redis.run_all(commands)
         replies: dict[int, Any] = {}
-        for places, reply in zip(calls, answers, strict=True):
+        for places, reply in zip(calls, self._run_all(commands), strict=True):
             replies.update(zip(places, reply, strict=True))
         return [replies[place] for place in range(len(parts))]
+
+    def _run_all(self, commands: Sequence[Command]) -> list[Any]:
+        return [self._redis.run(*commands[0])] if len(commands) == 1 else self._redis.run_all(commands)
 
     def _on_every_shard(self, command: Callable[[str], Command]) -> list[Any]:
         return self._redis.run_all([command(prefix) for prefix in _PREFIXES])
@@ -113,11 +116,14 @@ class RedisStore:
             for state, head, *entries in self._run_for_each(scripts.READ, parts)
         ]
 
-    def payloads(self, key: Key, epoch: int, indexes: Sequence[int]) -> list[bytes | None]:
-        if not indexes:
-            return []
-        _, log = _table_and_log(_prefix_of(key), key)
-        return list(self._redis.run("HMGET", log, *[f"p{epoch}:{index}" for index in indexes]))
+    def payloads(self, wanted: Sequence[LogPlaces]) -> list[list[bytes | None]]:
+        commands = [
+            ["HMGET", _table_and_log(_prefix_of(key), key)[1], *[f"p{epoch}:{index}" for index in indexes]]
+            for key, epoch, indexes in wanted
+            if indexes
+        ]
+        found = iter(self._run_all(commands))
+        return [next(found) if places.indexes else [] for places in wanted]
 
     def record(self, key: Key) -> Found | None:
         prefix = _prefix_of(key)

@@ -18,6 +18,7 @@ from rollstitch.store.protocol import (
     Change,
     Found,
     Key,
+    LogPlaces,
     Scan,
     Seen,
     Stored,
@@ -116,10 +117,11 @@ class SqliteStore:
         with self._transaction("BEGIN") as db:
             return [_read_one(db, key, seen) for key, seen in wanted.items()]
 
-    def payloads(self, key: Key, epoch: int, indexes: Sequence[int]) -> list[bytes | None]:
+    def payloads(self, wanted: Sequence[LogPlaces]) -> list[list[bytes | None]]:
         query = "SELECT payload FROM json_each(?) AS wanted LEFT JOIN log ON epoch = ? AND position = wanted.value"
-        with self._reader() as db:
-            return [row[0] for row in db.execute(query, (str(list(indexes)), epoch)).fetchall()]
+        with self._reader() as db, db:
+            db.execute("BEGIN")  # one read lock for them all
+            return [[row[0] for row in db.execute(query, (str(list(indexes)), epoch))] for _, epoch, indexes in wanted]
 
     def record(self, key: Key) -> Found | None:
         with self._reader() as db:

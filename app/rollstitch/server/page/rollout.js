@@ -35,8 +35,12 @@ export async function rolloutView(at) {
     header(record, callLink),
     el(
       "div.columns",
-      el("section", el("h2", `Calls (${count(calls.size)})`), el("div.tree", [...rows.values()])),
-      el("div", record.breaks.length > 0 && breaks(record.breaks, callLink), el("section", el("h2", "Text"), text)),
+      el(
+        "div",
+        el("section", el("h2", `Calls (${count(calls.size)})`), el("div.tree", [...rows.values()])),
+        record.breaks.length > 0 && breaks(record.breaks, callLink),
+      ),
+      el("section", el("h2", "Text"), text),
     ),
   ];
 }
@@ -133,7 +137,7 @@ function breaks(all, callLink) {
     more.hidden = shown >= all.length;
   };
   const more = el("button", { onclick: showMore }, "Show more breaks");
-  const section = el("section", el("h2", `Breaks (${count(all.length)})`), el("div.breaks", more));
+  const section = el("section", el("h2", `Breaks (${count(all.length)})`), more);
   showMore();
   return section;
 }
