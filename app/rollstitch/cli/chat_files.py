@@ -33,7 +33,7 @@ class Reading:
     def __iter__(self) -> Iterator[Conversation]:
         shown = 0
         for source, lines in self._files:
-            for place, value, size in lines.values(takes_document=True):
+            for place, value, size in lines.read(takes_document=True):
                 if isinstance(value, Unreadable):
                     fail(f"{place}: {_TOO_LARGE if value.code == 'record_too_large' else value.detail}")
                 if isinstance(value, list) and value:  # as ShareGPT files usually are

@@ -33,7 +33,11 @@ class Lines:
     open_stream: Callable[[], IO[bytes] | gzip.GzipFile]
     size: int | None  # bytes of text; unknown for a pipe
 
-    def values(self, takes_document: bool = False) -> Iterator[Value]:
+    @property
+    def values(self) -> Iterator[Value]:
+        return self.read(takes_document=False)
+
+    def read(self, takes_document: bool) -> Iterator[Value]:
         """With ``takes_document``, a file that is one indented JSON document is read whole, as one value."""
         framer = LineFramer()
         # Latin-1 leaves the bytes as they are: the wrapper only numbers lines, whatever ends them.

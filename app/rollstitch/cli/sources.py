@@ -47,7 +47,7 @@ def open_sources(paths: list[Path], cleanup: ExitStack) -> list[Source]:
 
 
 def _source(lines: Lines) -> Source:
-    return Source(starmap(_line, lines.values()), lines.size)
+    return Source(starmap(_line, lines.values), lines.size)
 
 
 def _line(place: str, value: Any, size: int) -> Line:
