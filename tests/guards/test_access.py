@@ -29,7 +29,9 @@ PUBLIC = {"/healthz", "/readyz"}
 def scopes_that_may_call(route):
     """The policy, stated apart from the table. A new route is held to it."""
     is_capture = route.path.endswith(("/captures", "/completions"))
-    if route.method == "GET" or route.path.startswith("/v1/chat/"):  # those compute, and store nothing
+    if route.method == "GET" or route.path.startswith(
+        ("/v1/chat/", "/v1/evidence/")
+    ):  # those compute, and store nothing
         return {"read", "train", "push"} if is_capture else {"read", "train"}
     return {"push"} if is_capture else {"train"}
 

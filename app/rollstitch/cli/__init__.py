@@ -4,6 +4,7 @@ import typer
 
 from rollstitch.cli.chat import chat
 from rollstitch.cli.demo import demo
+from rollstitch.cli.evidence import evidence
 from rollstitch.cli.proxy import proxy
 from rollstitch.cli.push import push
 from rollstitch.cli.seal import seal
@@ -23,6 +24,7 @@ for server in (serve, proxy):
 for command in (push, seal, show, demo):
     app.command()(command)
 app.add_typer(chat, name="chat")
+app.add_typer(evidence, name="evidence")
 
 
 def main() -> None:

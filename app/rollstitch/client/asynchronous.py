@@ -10,6 +10,7 @@ import msgpack
 from rollstitch.client.chat import ChatCalls
 from rollstitch.client.compression import Compressor
 from rollstitch.client.connection import DEFAULT_URL, Connection
+from rollstitch.client.evidence import EvidenceCalls
 from rollstitch.client.pushing import Pusher
 from rollstitch.records.capture import Capture, Event
 from rollstitch.records.errors import Rejected, validated
@@ -28,7 +29,7 @@ class CapturePage:
     restarted: bool  # the id was reopened since `after` was given, so these are all of its records
 
 
-class AsyncClient(ChatCalls):
+class AsyncClient(ChatCalls, EvidenceCalls):
     """A client of one run. ``token`` defaults to ``ROLLSTITCH_TOKEN``.
 
     What is safe to repeat is retried for ``retry_seconds`` while the service is unreachable or overloaded.

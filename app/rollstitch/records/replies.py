@@ -85,6 +85,7 @@ class CallRecord(CallOutcome):
     source: str | None
     created_at: float | None
     metadata: dict[str, Any] | None
+    step: int | None  # how many calls its prompt continues; known even where it has no single parent
 
 
 @dataclass

@@ -38,17 +38,30 @@ def note_verdict(head: Head, verdict: Verdict) -> None:
 def details_of(verdict: Verdict, ledger: Ledger) -> bytes:
     """The record's long parts, as rows in the field order of their types."""
     refusals = [(note.id, note.fields["code"], note.fields["detail"]) for _, note in sorted(ledger.refusals.items())]
+    steps = _steps(verdict)
     return log.checksummed(
         [
             [list(vars(why).values()) for why in verdict.reasons],
-            [_call_row(outcome, ledger) for outcome in verdict.calls],
+            [_call_row(outcome, ledger, steps.get(outcome.model_call_id)) for outcome in verdict.calls],
             [list(vars(each).values()) for each in verdict.breaks],
             refusals,
         ]
     )
 
 
-def _call_row(outcome: CallOutcome, ledger: Ledger) -> tuple[Any, ...]:
+def _steps(verdict: Verdict) -> dict[str, int]:
+    """Outcomes come parents first. A call that was set aside, or has several possible parents, follows the earliest."""
+    steps: dict[str, int] = {}
+    for outcome in verdict.calls:
+        if outcome.parent_call_id is not None:
+            steps[outcome.model_call_id] = steps[outcome.parent_call_id] + 1
+        elif call := verdict.captured.get(outcome.model_call_id):
+            parents = verdict.forest.linker.inferred_parents(call) if steps else ()
+            steps[call.id] = min(steps[parent.id] for parent in parents) + 1 if parents else 0
+    return steps
+
+
+def _call_row(outcome: CallOutcome, ledger: Ledger, step: int | None) -> tuple[Any, ...]:
     call_id = outcome.model_call_id
     digest = prompt = generated = None
     if call := ledger.calls.get(call_id):
@@ -75,6 +88,7 @@ def _call_row(outcome: CallOutcome, ledger: Ledger) -> tuple[Any, ...]:
         get("source"),
         get("created_at"),
         get("metadata"),
+        step,
     )
 
 

@@ -1,0 +1,95 @@
+"""An evidence document: ``{"evidence":BODY,"sha256":"HEX"}`` in canonical JSON, where HEX is the SHA-256 of BODY."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any, Self
+
+import orjson
+from pydantic import TypeAdapter, ValidationError
+
+from rollstitch.evidence.canonical import canonical
+from rollstitch.evidence.integrity import check_strata, refuse
+from rollstitch.evidence.schema import EvidenceBody, EvidenceDocument, Stratum
+from rollstitch.records.errors import Conflict, Invalid
+
+_IDENTITY = attrgetter("identity")
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """Immutable all the way down. `extract`, `combine` and `enrich` make one; `from_bytes` verifies and reads one."""
+
+    sha256: str
+    strata: tuple[Stratum, ...] = field(repr=False, compare=False)
+    _data: bytes = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, strata: Iterable[Stratum]) -> Self:
+        """For strata that are sound by construction."""
+        ordered = tuple(sorted(strata, key=_IDENTITY))
+        body = canonical(EvidenceBody(1, ordered))
+        digest = hashlib.sha256(body).hexdigest()
+        return cls(digest, ordered, b'{"evidence":%b,"sha256":"%b"}' % (body, digest.encode()))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Raises unless these are exactly the bytes of a valid document."""
+        evidence = cls._read(data)
+        if evidence._data != data:
+            refuse("the content is intact, but the bytes are not canonical, as after reformatting or an added newline")
+        return evidence
+
+    @classmethod
+    def from_payload(cls, payload: Any) -> Self:
+        """Like `from_bytes`, for a document that is already parsed."""
+        try:
+            return cls._read(orjson.dumps(payload))
+        except TypeError as error:
+            refuse(f"it holds something that JSON cannot carry ({error})")
+
+    def to_bytes(self) -> bytes:
+        return self._data
+
+    def to_payload(self) -> dict[str, Any]:
+        """The document as plain JSON values, validated, and sharing nothing with this object."""
+        payload: dict[str, Any] = orjson.loads(self.from_bytes(self._data)._data)
+        return payload
+
+    @classmethod
+    def _read(cls, data: bytes) -> Self:
+        try:
+            document = _schema().validate_json(data)
+        except ValidationError as error:
+            fault = error.errors(include_url=False, include_input=False)[0]
+            place = ".".join(str(part)[:80] for part in fault["loc"]) or "the document"
+            if place == "evidence.schema_version":
+                raise Invalid("invalid_evidence", "its schema_version is not 1; upgrade rollstitch") from None
+            refuse(f"{place} does not fit the evidence schema ({fault['msg']})")
+        evidence = cls.of(document.evidence.strata)
+        if evidence.sha256 != document.sha256:
+            refuse(f"the content has SHA-256 {evidence.sha256}, not the one that it states, so it was changed")
+        check_strata(document.evidence.strata)
+        return evidence
+
+
+@cache
+def _schema() -> TypeAdapter[EvidenceDocument]:
+    return TypeAdapter(EvidenceDocument)
+
+
+def combine(documents: Iterable[Evidence]) -> Evidence:
+    """The same bytes in any order or grouping. Strata stay apart, so equal local ids never join."""
+    strata = sorted((stratum for document in documents for stratum in document.strata), key=_IDENTITY)
+    if not strata:
+        raise Invalid("invalid_request", "there is no evidence to combine; give at least one document")
+    for earlier, later in pairwise(strata):
+        if earlier == later:
+            raise Conflict("repeated_identity", f"{later.name} is given twice, so it would count twice; give it once")
+        if earlier.identity == later.identity:
+            detail = f"{later.name} is given with two contents; keep one, or extract one with another cohort_label"
+            raise Conflict("conflicting_identity", detail)
+    return Evidence.of(strata)

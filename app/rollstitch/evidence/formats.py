@@ -1,0 +1,81 @@
+"""Tables as CSV and Parquet. An export is a folder that appears whole or not at all."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from rollstitch.evidence.analysis import COMPUTED_TABLES, tables
+from rollstitch.evidence.document import Evidence
+from rollstitch.evidence.flat import STORED_TABLES, Table, flat_table
+from rollstitch.evidence.requests import TableExport
+from rollstitch.records.errors import Invalid, shown
+
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+_SQL_TYPES = {str: "VARCHAR", int: "BIGINT", float: "DOUBLE", bool: "BOOLEAN"}
+_OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+
+
+def export(
+    evidence: Evidence, folder: str | os.PathLike[str], format: str = "parquet", horizon: int | None = None
+) -> list[Path]:
+    """A file for each table; with a ``horizon``, for those of `tables` too. The folder must be new or empty."""
+    if format not in _WRITERS:
+        raise Invalid("invalid_request", f"format is {shown(format)}; give parquet or csv")
+    folder = Path(folder).resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise Invalid("invalid_request", f"{folder} exists and is not an empty folder; name a new one")
+    computed = {} if horizon is None else tables(evidence, horizon)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    names = [*STORED_TABLES, *computed]
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
+        (fresh := Path(scratch, "new")).mkdir()
+        for name in names:
+            table = computed[name] if name in computed else flat_table(evidence, name)
+            (fresh / f"{name}.{format}").write_bytes(_WRITERS[format](table))
+        fresh.replace(folder)
+    return [folder / f"{name}.{format}" for name in names]
+
+
+def table_file(request: TableExport) -> bytes:
+    if request.table not in COMPUTED_TABLES:
+        return _WRITERS[request.format](flat_table(request.evidence, request.table))
+    if request.horizon is None:
+        raise Invalid("invalid_request", f"table {request.table} is computed to a horizon; add horizon")
+    return _WRITERS[request.format](tables(request.evidence, request.horizon)[request.table])
+
+
+def _csv(table: Table) -> bytes:
+    """Text is always quoted and a null never is, so that an empty text differs from a null."""
+    columns = (map(_cell, cells) for cells in table.columns.values())
+    lines = [",".join(table.columns), *map(",".join, zip(*columns, strict=True)), ""]
+    return "\r\n".join(lines).encode("utf-8-sig")  # without the BOM, Excel reads another encoding
+
+
+def _cell(value: object) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else str(value).lower()
+    # A text that starts with an apostrophe gets one too, so that removing the first always restores it.
+    if value.startswith(("'", "\t", "\r", "\n")) or value.lstrip().startswith(_FORMULA_STARTS):
+        value = f"'{value}"
+    return '"' + value.replace('"', '""') + '"'
+
+
+def _parquet(table: Table) -> bytes:
+    try:
+        import duckdb
+    except ModuleNotFoundError:
+        raise Invalid("extra_needed", "Parquet needs DuckDB; install rollstitch[evidence], or ask for csv") from None
+
+    with tempfile.TemporaryDirectory() as scratch, duckdb.connect(config=_OFFLINE) as database:
+        rows, target = Path(scratch, "rows.jsonl"), Path(scratch, "table.parquet")
+        with rows.open("wb") as stream:
+            stream.writelines(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in table.rows())
+        columns = {name: _SQL_TYPES[kind] for name, kind in table.types.items()}
+        database.read_json(str(rows), columns=columns, format="newline_delimited").write_parquet(str(target))
+        return target.read_bytes()
+
+
+_WRITERS = {"parquet": _parquet, "csv": _csv}

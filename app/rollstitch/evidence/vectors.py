@@ -1,0 +1,58 @@
+"""Columns as arrays and back. A null is -1 among counts and NaN among numbers, and never leaves as either."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollstitch.records.arrays import Array
+
+
+def counts(column: Sequence[int | None]) -> Array:
+    try:
+        return np.fromiter(column, np.int64, len(column))
+    except TypeError:
+        return np.fromiter([-1 if cell is None else cell for cell in column], np.int64, len(column))
+
+
+def numbers(column: Sequence[float | None]) -> Array:
+    return np.array(column, np.float64)
+
+
+def among(column: Sequence[Any], wanted: Collection[Any]) -> Array:
+    return np.fromiter(map(frozenset(wanted).__contains__, column), bool, len(column))
+
+
+def column_of(array: Array) -> tuple[Any, ...]:
+    cells = array.tolist()
+    for index in np.flatnonzero(np.isnan(array) if array.dtype.kind == "f" else array < 0).tolist():
+        cells[index] = None
+    return tuple(cells)
+
+
+def least(groups: Array, values: Array, size: int) -> Array:
+    result = np.full(size, np.iinfo(np.int64).max)
+    np.minimum.at(result, groups, values)
+    return result
+
+
+def greatest(groups: Array, values: Array, size: int, empty: float) -> Array:
+    """NaNs are passed over."""
+    result = np.full(size, empty, values.dtype)
+    np.fmax.at(result, groups, values)
+    return result
+
+
+def share(part: Array, whole: Array) -> Array:
+    return np.asarray(np.divide(part, whole, out=np.full(len(whole), np.nan), where=whole > 0))
+
+
+def mean(groups: Array, values: Array, size: int) -> tuple[Array, Array]:
+    """Each group's number of finite values, and their mean."""
+    known = np.isfinite(values)
+    groups, values = groups[known], values[known]
+    support = np.bincount(groups, minlength=size)
+    means = share(np.bincount(groups, values, size), support)
+    if (overflowed := (support > 0) & ~np.isfinite(means)).any():
+        means[overflowed] = np.nan_to_num(np.bincount(groups, values / support[groups], size))[overflowed]
+    return support, means

@@ -1,0 +1,99 @@
+"""Evidence of a run of `short` rollouts, eight to a task, of two families, with one in twenty masked.
+
+evidence  extract and tables for 100,000 rollouts, against reading their public records; and growth from 10,000
+
+Ours crosses HTTP, and the client verifies the document. The baseline reads the store in this process, with no HTTP.
+The first 1,000 rollouts are pushed and sealed; the others are copies of their stored records under new ids and tasks.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+from benchmarks.checks import require
+from benchmarks.command import Options, main
+from benchmarks.process import serving
+from benchmarks.report import Row, Target, milliseconds
+from benchmarks.timing import Figures, Stopwatch, medians
+from benchmarks.workloads import SHORT, generate
+from rollstitch import AsyncClient
+from rollstitch.evidence import tables
+from rollstitch.records.requests import Selection
+from rollstitch.service.evidence import public_records
+from rollstitch.service.head import Head
+from rollstitch.store.opening import open_store
+from rollstitch.store.protocol import Change, Found, Key, Scan, Seen, Store
+
+AGAINST_READING, GROWTH = Target(3, 1.5, at_most=True), Target(13, 10, at_most=True)
+SEALED, FEW, MANY = 1_000, 10_000, 100_000
+A_TASK, MASKED_EVERY = 8, 20
+_EPOCHS = count(1)
+
+
+async def measure(options: Options) -> AsyncIterator[Row]:
+    folder = options.new_store()
+    with serving(folder) as server, closing(open_store(str(folder))) as store:
+        async with AsyncClient(server.url) as client:
+            await seal_originals(client, options.seed)
+        originals = store.scan(Scan("default", SEALED, with_records=True))
+        for size in (FEW, MANY):
+            copy(store, originals, size)
+        sides = {
+            "few": partial(extract_and_tabulate, server.url, FEW),
+            "many": partial(extract_and_tabulate, server.url, MANY),
+            "read": partial(read, store, MANY),
+        }
+        figures = await medians(sides, options.repeats)
+    few, many, reading = (figures[name]["all"] for name in sides)
+    name = f"extract and tables for {MANY:,} rollouts in all, against"
+    ours = milliseconds(many)
+    yield Row(f"{name} reading their public records", ours, milliseconds(reading), many / reading, AGAINST_READING)
+    yield Row(f"{name} {FEW:,}", ours, milliseconds(few), many / few, GROWTH)
+
+
+async def seal_originals(client: AsyncClient, seed: int) -> None:
+    rollouts, records = generate(SHORT, seed), []
+    for index in range(SEALED):
+        version = {"model": "policy", "weight_versions": [{"version": index % 2, "start": 0, "end": 1}]}
+        records += [call.record(f"r{index}") | version for call in rollouts[index % len(rollouts)].calls]
+        if index % MASKED_EVERY == 0:
+            records.append({"kind": "begin", "rollout_id": f"r{index}", "model_call_id": "failed"})
+    require(not (await client.push_many(records)).rejected, "rollstitch refused records")
+    await client.seal_batch([{"rollout_id": f"r{index}", "reward": index % 7 / 7} for index in range(SEALED)])
+
+
+def copy(store: Store, originals: list[Found], size: int) -> None:
+    """Fills the run that is named after its size."""
+    heads = [(Head.read(found.head), found.record) for found in originals]
+    for start in range(0, size, SEALED):
+        changes = []
+        for index, (head, record) in enumerate(heads, start):
+            filing = replace(head, opened=index, facts=head.facts | {"task_id": f"task-{index // A_TASK}"}).filing()
+            changes.append(Change(Key(str(size), f"r{index}"), Seen(), next(_EPOCHS), [], filing, record))
+        require(all(store.commit(changes)), "the store refused a copy")
+
+
+async def extract_and_tabulate(url: str, size: int) -> Figures:
+    watch = Stopwatch(1)
+    async with AsyncClient(url, run=str(size)) as client:
+        with watch.phase("all"):
+            found = tables(await client.extract_evidence("all", "rl"), SHORT.turns)
+    scenes, masked = found["all_steps_by_scene"], size // MASKED_EVERY
+    totals = len(scenes), sum(scenes.columns["trained"]), sum(scenes.columns["failed"])
+    require(totals == (size // A_TASK, (size - masked) * SHORT.turns, masked), f"the scene table is wrong: {totals}")
+    require(found["risk_set"].columns["ended"][-1] == size - masked, "the risk set is wrong")
+    return watch.figures
+
+
+async def read(store: Store, size: int) -> Figures:
+    watch = Stopwatch(1)
+    with watch.phase("all"):
+        calls = sum(len(record.calls) for record in public_records(store, str(size), Selection()))
+    require(calls == size * SHORT.turns + size // MASKED_EVERY, "the baseline missed records")
+    return watch.figures
+
+
+if __name__ == "__main__":
+    main(__doc__, {"evidence": measure}, [SHORT])
