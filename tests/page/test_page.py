@@ -2,8 +2,8 @@
 
 import pytest
 
+from benchmarks.browser import CHROMIUM, headless_chromium
 from rollstitch import Client
-from tests.page.browser import CHROMIUM, headless_chromium
 from tests.support import ServerProcess, call
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs the browser extra").expect

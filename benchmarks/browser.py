@@ -1,3 +1,5 @@
+"""Headless Chromium, for the page's tests and its timing. Needs the `browser` extra, and Chromium on the PATH."""
+
 import shutil
 from contextlib import contextmanager
 
