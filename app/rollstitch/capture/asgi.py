@@ -12,6 +12,9 @@ from rollstitch.records.errors import Invalid, RollstitchError, TooLarge, Unavai
 
 Headers = list[tuple[bytes, bytes]]
 _GZIP = 16 + zlib.MAX_WBITS
+_REPLACED = frozenset(
+    {b"accept-encoding", b"content-encoding", b"content-length", b"content-type", b"transfer-encoding", b"x-side-call"}
+)
 
 
 def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> str:
@@ -21,6 +24,14 @@ def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> str:
 
 def without(headers: Iterable[tuple[bytes, bytes]], names: frozenset[bytes]) -> Headers:
     return [(name, value) for name, value in headers if name.lower() not in names]
+
+
+def with_json_body(scope: Scope, body: bytes) -> Scope:
+    """The scope that an engine gets for a body that was written here."""
+    headers = without(scope["headers"], _REPLACED)
+    headers += [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    # From 2.4 on, an app no longer listens for the disconnect, and would learn of it only with its next token.
+    return {**scope, "headers": headers, "asgi": {"version": "3.0", "spec_version": "2.3"}}
 
 
 async def read_body(receive: Receive, limit: int) -> bytes:

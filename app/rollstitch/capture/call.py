@@ -12,7 +12,8 @@ import orjson
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollstitch.capture.address import SOURCE
-from rollstitch.capture.asgi import refuse, until_disconnect, without
+from rollstitch.capture.asgi import refuse, until_disconnect, with_json_body
+from rollstitch.capture.continuation import Plan
 from rollstitch.capture.dialects import Dialect
 from rollstitch.capture.engines import EngineFailed, ReplyReader, Uncapturable
 from rollstitch.capture.recorder import Recorder
@@ -20,18 +21,18 @@ from rollstitch.capture.relay import Relay, relay_for
 from rollstitch.capture.settings import CaptureSettings
 from rollstitch.records.errors import Invalid, RollstitchError
 
-_REPLACED = frozenset(
-    {b"accept-encoding", b"content-encoding", b"content-length", b"content-type", b"transfer-encoding", b"x-side-call"}
-)
 _DISCONNECTED = "the agent disconnected before the reply's end"
 
 
 class Call:
-    def __init__(self, settings: CaptureSettings, recorder: Recorder, dialect: Dialect, is_side_call: bool) -> None:
+    def __init__(
+        self, settings: CaptureSettings, recorder: Recorder, dialect: Dialect, is_side_call: bool, plan: Plan | None
+    ) -> None:
         self._settings, self._recorder, self._dialect, self._is_side_call = settings, recorder, dialect, is_side_call
+        self._plan = plan
         self._reader = ReplyReader(settings.engine, dialect.request, route_shape=settings.layers_and_experts)
         try:
-            self._body = orjson.dumps(dialect.request)
+            self._body = orjson.dumps(dialect.request | plan.added if plan else dialect.request)
         except orjson.JSONEncodeError as error:
             raise Invalid("malformed_body", f"the body cannot be passed on ({error}); nest it less deeply") from None
         self._relay: Relay | None = None
@@ -40,7 +41,7 @@ class Call:
         self._over = asyncio.Event()  # the engine has nobody left to generate for
 
     async def run(self, engine: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, scope = send, self._engine_scope(scope)
+        self._send, scope = send, with_json_body(scope, self._body)
         watcher = asyncio.create_task(self._watch(receive))
         try:
             try:
@@ -52,12 +53,6 @@ class Call:
             await self._finish(scope)
         finally:
             watcher.cancel()
-
-    def _engine_scope(self, scope: Scope) -> Scope:
-        headers = without(scope["headers"], _REPLACED)
-        headers += [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(self._body))]
-        # From 2.4 on, an app no longer listens for the disconnect, and would learn of it only with its next token.
-        return {**scope, "headers": headers, "asgi": {"version": "3.0", "spec_version": "2.3"}}
 
     async def _watch(self, receive: Receive) -> None:
         await until_disconnect(receive)
@@ -137,6 +132,8 @@ class Call:
         )
         if relay.fault is not None:
             raise Uncapturable(relay.fault)
+        if self._plan is not None:
+            self._plan.mark(captures, self._reader.choices)
         # What the agent or the engine added on its own would be on some calls and not on others.
         unwanted = ["top_logprobs"] * (not self._dialect.has_heads)
         unwanted += ["routed_experts", "routed_experts_start"] * (not settings.routes)

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rollstitch.capture.address import ADDRESS, Address, address_in
 from rollstitch.capture.asgi import header, read_json, refuse
 from rollstitch.capture.call import Call
+from rollstitch.capture.continuation import Continuer
 from rollstitch.capture.dialects import DIALECTS, GENERATING_ROUTES
 from rollstitch.capture.recorder import Clients, Recorder
 from rollstitch.capture.settings import CaptureSettings
@@ -30,6 +31,7 @@ class CaptureMiddleware:
         self.app = app
         self.settings = CaptureSettings(**settings)
         self._clients = Clients(self.settings, token)
+        self._continuer = Continuer(app, self.settings.engine, self._clients)
 
     async def close(self) -> None:
         """The server's shutdown does this."""
@@ -73,4 +75,7 @@ class CaptureMiddleware:
             raise Invalid("invalid_request", f"X-Side-Call is {shown(side_call)}; send true or false")
         request = await read_json(scope, receive, self.settings.max_request_mb * 2**20)
         dialect = dialects[address.route](request, self.settings)
-        return Call(self.settings, Recorder(self._clients, address), dialect, _SIDE_CALL[side_call])
+        is_side_call, plan = _SIDE_CALL[side_call], None
+        if self.settings.continuation == "exact" and address.route == "/v1/chat/completions":
+            plan = await self._continuer.plan(address, scope, request, is_side_call)
+        return Call(self.settings, Recorder(self._clients, address), dialect, is_side_call, plan)

@@ -8,12 +8,13 @@ import itertools
 from collections.abc import Sequence
 
 import aiohttp
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 from xxhash import xxh3_64_intdigest
 
-from rollstitch.capture.address import ADDRESS, SOURCE, Address
-from rollstitch.capture.asgi import read_body, refuse, until_disconnect, without
+from rollstitch.capture.address import ADDRESS, OWN_REQUEST, SOURCE, Address
+from rollstitch.capture.asgi import read_body, refuse, respond, until_disconnect, without
 from rollstitch.capture.dialects import DIALECTS
 from rollstitch.capture.middleware import CaptureMiddleware
 from rollstitch.capture.recorder import log
@@ -42,6 +43,7 @@ class Forwarder:
         self._upstreams, self._in_turn = settings.upstream, itertools.cycle(settings.upstream)
         self._routes = [("GET", "/v1/models"), *(("POST", route) for route in DIALECTS[settings.engine])]
         self._largest_body = settings.max_request_mb * 2**20
+        self._has_metrics = settings.continuation == "exact"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -69,7 +71,11 @@ class Forwarder:
         await send({"type": "lifespan.shutdown.complete"})
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (scope["method"], scope["path"]) not in self._routes:
+        route = scope["method"], scope["path"]
+        if self._has_metrics and route == ("GET", "/metrics"):
+            await respond(send, 200, [(b"content-type", CONTENT_TYPE_LATEST.encode())], generate_latest())
+            return
+        if route not in self._routes and not scope.get(OWN_REQUEST):
             raise NotFound("not_found", f"the proxy serves only {', '.join(map(' '.join, self._routes))}")
         address = scope.get(ADDRESS)
         scope[SOURCE] = upstream = upstream_of(address, self._upstreams) if address else next(self._in_turn)

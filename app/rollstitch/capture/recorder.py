@@ -21,6 +21,10 @@ log = logging.getLogger("rollstitch.capture")
 Json = dict[str, Any]
 
 
+def cannot_record() -> Unavailable:
+    return Unavailable("service_unavailable", "the service cannot record the call, so nothing was generated; try again")
+
+
 class Clients:
     """A client for each of the most recent runs. Any agent can name a new run, so their number is bounded."""
 
@@ -29,7 +33,7 @@ class Clients:
         self._by_run: LRUCache[str, AsyncClient] = LRUCache(settings.max_runs)
         self._chores: set[asyncio.Task[None]] = set()
 
-    async def push(self, run: str, record: Json) -> None:
+    def of(self, run: str) -> AsyncClient:
         settings = self._settings
         if (client := self._by_run.get(run)) is None:
             if len(self._by_run) == settings.max_runs:
@@ -37,7 +41,7 @@ class Clients:
             client = self._by_run[run] = AsyncClient(
                 settings.url, run, token=self._token, retry_seconds=settings.retry_seconds, memory_mb=settings.memory_mb
             )
-        await client.push(record)
+        return client
 
     def later(self, chore: Coroutine[Any, Any, None]) -> None:
         self._chores.add(task := asyncio.create_task(chore))
@@ -68,9 +72,7 @@ class Recorder:
             self._warn("cannot begin", error)
             # It may have been stored all the same.
             self._clients.later(self.cancel("its begin was not acknowledged"))
-            raise Unavailable(
-                "service_unavailable", "the service cannot record the call, so nothing was generated; try again"
-            ) from None
+            raise cannot_record() from None
         except RollstitchError as error:
             self._warn("cannot begin", error)
             refusal = RollstitchError(error.code, "the service refused the middleware; check its URL and token")
@@ -104,7 +106,7 @@ class Recorder:
             self._warn(f"has no {kind} on record", error)
 
     async def _push(self, record: Json) -> None:
-        await self._clients.push(self.address.run, record)
+        await self._clients.of(self.address.run).push(record)
 
     def _event(self, kind: str, call_id: str) -> Json:
         address = self.address

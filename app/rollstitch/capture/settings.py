@@ -35,6 +35,9 @@ class CaptureSettings(BaseSettings):
         None, description="SGLang's layers and experts a token, such as 48x8, which it does not send."
     )
     live_streams: bool = Field(True, description="Off: always ask for chat replies unstreamed, and stream the result.")
+    continuation: Literal["off", "exact"] = Field(
+        "off", description="exact: a chat that continues an earlier call gets that call's exact tokens."
+    )
     source: Label | None = Field(None, description="Names the engine on each capture; by default, its address.")
     logprobs_mode: Literal["raw", "processed"] | None = Field(
         None, description="What the engine's logprobs are; by default, raw for vLLM and processed for SGLang."

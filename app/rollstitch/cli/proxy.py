@@ -22,29 +22,16 @@ def proxy(context: typer.Context) -> None:
 def _serve(settings: ProxySettings) -> None:
     import resource
 
-    import uvicorn
-
     from rollstitch.capture.proxy import create_proxy
-    from rollstitch.server.run import _listen
+    from rollstitch.server.listening import AnnouncingServer, listen, url_of
     from rollstitch.server.tuning import tune_process
 
     # A stream takes two sockets, and the usual soft limit is 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if most != resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    listener = _listen(settings.host, settings.port)
-    config = uvicorn.Config(
-        create_proxy(settings),
-        lifespan="on",
-        ws="none",
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=4096,
-        timeout_keep_alive=75,
-    )
+    listener = listen(settings.host, settings.port)
+    app = create_proxy(settings)
+    server = AnnouncingServer("rollstitch proxy", url_of(listener), app, lifespan="on", ws="none", log_level="warning")
     tune_process()
-    host, port = listener.getsockname()[:2]
-    print(f"rollstitch proxy is listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
-    uvicorn.Server(config).run([listener])
+    server.run([listener])

@@ -1,11 +1,9 @@
 """Opens the store and serves it until the process is told to stop."""
 
 import logging
-import socket
 from types import FrameType
 
 import orjson
-import uvicorn
 from fastapi import FastAPI
 
 from rollstitch.records.errors import Invalid, validated
@@ -13,6 +11,7 @@ from rollstitch.records.requests import Facts
 from rollstitch.records.wire import LARGEST_SOCKET_MESSAGE
 from rollstitch.server.access import Access
 from rollstitch.server.app import create_app
+from rollstitch.server.listening import AnnouncingServer, listen, url_of
 from rollstitch.server.logs import log_as_json
 from rollstitch.server.settings import Settings
 from rollstitch.server.tuning import tune_process
@@ -32,13 +31,12 @@ def serve(settings: Settings) -> None:
     access = Access(settings)
     tokenizer = Tokenizer.load(settings.tokenizer) if settings.tokenizer else None
     sealer = _sealer(settings, tokenizer)
-    listener = _listen(settings.host, settings.port)
+    listener = listen(settings.host, settings.port)
     try:
         store = open_store(settings.store, settings.waive_durability)
     except UnusableStore as error:
         raise Invalid("unusable_store", str(error)) from None
-    host, port = listener.getsockname()[:2]
-    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    url = url_of(listener)
     server = _Server(create_app(settings, access, store, sealer, tokenizer), url)
     tune_process()
     logger.info("started", extra={"url": url, "store_id": store.store_id})
@@ -48,26 +46,18 @@ def serve(settings: Settings) -> None:
     logger.info("stopped")
 
 
-class _Server(uvicorn.Server):
+class _Server(AnnouncingServer):
     def __init__(self, app: FastAPI, url: str) -> None:
-        self._app, self._url = app, url
-        config = uvicorn.Config(
+        self._app = app
+        super().__init__(
+            "rollstitch",
+            url,
             app,
             log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=75,
             timeout_graceful_shutdown=_GRACE_SECONDS,
             ws_max_size=LARGEST_SOCKET_MESSAGE,
             ws_per_message_deflate=False,
         )
-        super().__init__(config)
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        # Only now, so that whoever reads it can stop the server gracefully at once.
-        print(f"rollstitch is listening on {self._url}", flush=True)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A first signal lets requests finish, and the process ends with 0. A second does not wait."""
@@ -85,12 +75,3 @@ def _sealer(settings: Settings, tokenizer: Tokenizer | None) -> Sealer:
     sealer = Sealer(limits, defaults.exclude, tokenizer.decode if tokenizer else None)
     sealer.check(defaults)
     return sealer
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=4096)
-    except OSError as error:
-        detail = f"cannot listen on {host}:{port} ({error.strerror}); choose another --host or --port"
-        raise Invalid("cannot_listen", detail) from None

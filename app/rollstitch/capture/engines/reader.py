@@ -6,7 +6,7 @@ from typing import Any, Literal
 from rollstitch.capture.engines.errors import EngineFailed, Uncapturable
 from rollstitch.capture.engines.llama_cpp import LlamaCppReply
 from rollstitch.capture.engines.media import media_spans
-from rollstitch.capture.engines.reply import ABORTS, WHOLE_REPLY, Json, Reply
+from rollstitch.capture.engines.reply import ABORTS, WHOLE_REPLY, Choice, Json, Reply
 from rollstitch.capture.engines.sglang import SglangReply
 from rollstitch.capture.engines.sse import DONE, EventSplitter
 from rollstitch.capture.engines.vllm import VllmReply
@@ -40,6 +40,11 @@ class ReplyReader:
             raise Invalid("invalid_request", f"engine is {shown(engine)}; use one of {', '.join(_REPLIES)}")
         self._reply = _REPLIES[engine](request, prompt_token_ids, route_shape)
         self._fault: EngineFailed | Uncapturable | None = None
+
+    @property
+    def choices(self) -> list[Choice]:
+        """In the order of their captures."""
+        return [choice for _, choice in sorted(self._reply.choices.items())]
 
     def add(self, event: Any) -> None:
         """Takes a parsed stream event or a whole parsed reply. It never raises, and the caller may then change it."""

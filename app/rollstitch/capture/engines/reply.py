@@ -42,6 +42,7 @@ class Choice:
     weight_versions: list[Json] | None = None
     message: Message = field(default_factory=Message)
     finish_reason: str | None = None
+    stopped_at: str | int | None = None  # the stop string or token id that the engine names
     own_labels: Json = field(default_factory=dict)  # where choices differ in them
     prompt_count: int | None = None  # as the engine reported them for this choice
     generated_count: int | None = None

@@ -95,6 +95,7 @@ class SglangReply(Reply):
             if (ids := given.get("response_token_ids")) is not None or choice.named:
                 choice.ids = list(choice.named if ids is None else ids)
             choice.finish_reason = given.get("finish_reason") or choice.finish_reason
+            choice.stopped_at = given.get("matched_stop") or choice.stopped_at
         extension = event.get("sglext") or {}
         self.take_shared_prompt(extension.get("input_ids"))
         for index, ids in enumerate(extension.get("output_ids") or ()):

@@ -83,6 +83,7 @@ def _add_choice(choice: Choice, given: Json) -> None:
         if finish_reason == "error":
             raise EngineFailed("vLLM ended the generation with an error")
         choice.finish_reason, choice.routes = finish_reason, given.get("routed_experts")
+        choice.stopped_at = given.get("stop_reason")
         choice.take_versions(given.get("weight_versions"))
 
 
