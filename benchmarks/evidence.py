@@ -21,8 +21,9 @@ from benchmarks.workloads import SHORT, generate
 from rollstitch import AsyncClient
 from rollstitch.evidence import tables
 from rollstitch.records.requests import Selection
-from rollstitch.service.evidence import public_records
+from rollstitch.service.evidence import stored_records
 from rollstitch.service.head import Head
+from rollstitch.service.public import public_record
 from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import Change, Found, Key, Scan, Seen, Store
 
@@ -88,9 +89,11 @@ async def extract_and_tabulate(url: str, size: int) -> Figures:
 
 
 async def read(store: Store, size: int) -> Figures:
-    watch = Stopwatch(1)
+    watch, run = Stopwatch(1), str(size)
     with watch.phase("all"):
-        calls = sum(len(record.calls) for record in public_records(store, str(size), Selection()))
+        calls = 0
+        for found in stored_records(store, run, Selection()):
+            calls += len(public_record(Key(run, found.rollout_id), Head.read(found.head), found.record).calls)
     require(calls == size * SHORT.turns + size // MASKED_EVERY, "the baseline missed records")
     return watch.figures
 

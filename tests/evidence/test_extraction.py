@@ -1,4 +1,5 @@
 import math
+import random
 import sqlite3
 from contextlib import closing
 
@@ -128,3 +129,19 @@ async def test_mask_reasons_and_breaks_have_tables_without_token_ids(client):
     assert await grain(client, "breaks", "model_call_id", "position", "region") == [("b", 2, "generation")]
     data = (await client.extract_evidence("c", "s")).to_bytes()
     assert b"987654" not in data and b"876543" not in data
+
+
+async def test_a_run_of_several_batches_gives_the_same_bytes_in_any_order(client, run):
+    draw, ids = random.Random(3), [f"r{index}" for index in range(300)]
+    pushed = [record | {"rollout_id": name} for name in ids for record in draw.choice(list(ROLLOUTS.values()))[2]]
+    pushed += [call("z", [1, 9, 9], [9], rollout_id=name) for name in draw.sample(ids, 30)]
+    await client.push_many(pushed)
+    await client.seal_batch([{"rollout_id": name, "task_id": name[-1], "reward": draw.random()} for name in ids])
+    records = [await client.rollout(name) for name in draw.sample(ids, len(ids))]
+    evidence = await client.extract_evidence("c", "s", store_label="east")
+    assert extract(records, "east", run, cohort_label="c", stage="s") == evidence
+    breaks = sorted((each.rollout_id, at.position, at.cause) for each in records for at in each.breaks)
+    assert breaks and sorted(cells(flat_table(evidence, "breaks"), "rollout_id", "position", "cause")) == breaks
+    parents = {f"{each.rollout_id}/{c.model_call_id}": c.parent_call_id for each in records for c in each.calls}
+    found = cells(flat_table(evidence, "candidates"), "candidate_id", "parent_id")
+    assert {name: parent and parent.partition("/")[2] for name, parent in found} == parents

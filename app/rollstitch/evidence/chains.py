@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from rollstitch.evidence.schema import Candidates, Chains, Ending
+from rollstitch.evidence.schema import Candidates, Chains
 from rollstitch.evidence.vectors import among, column_of
 from rollstitch.records.arrays import Array
 
+_ENDINGS = np.array(["masked", "quarantined", "truncated", "finished"], object)
 _CUT_OFF = frozenset(["length", "max_tokens", "max_output_tokens", "abort", "content_filter", "error"])
 
 
-def chains_of(calls: Candidates, rollout: Array, parent: Array, step: Array, masked: tuple[bool, ...]) -> Chains:
+def chains_of(calls: Candidates, rollout: Array, parent: Array, step: Array, masked: Array) -> Chains:
     own, has_parent = np.arange(len(parent)), parent >= 0
     trained = among(calls.disposition, ["trained"])
     untrained = among(calls.disposition, ["not_selected", "quarantined"])
@@ -21,16 +22,11 @@ def chains_of(calls: Candidates, rollout: Array, parent: Array, step: Array, mas
     is_past_the_end = last_trained[_top(np.where(trained | ~has_parent, own, parent))]
     leaf = np.flatnonzero(last_trained | (without_child_in(untrained) & ~is_past_the_end))
 
-    def ending(call: int) -> Ending:
-        if masked[calls.rollout[call]]:
-            return "masked"
-        if calls.disposition[call] == "quarantined":
-            return "quarantined"
-        return "truncated" if calls.finish_reason[call] in _CUT_OFF else "finished"
-
+    is_quarantined, is_cut_off = among(calls.disposition, ["quarantined"]), among(calls.finish_reason, _CUT_OFF)
+    ending = np.select([masked[rollout[leaf]], is_quarantined[leaf], is_cut_off[leaf]], [0, 1, 2], 3)
     root = _top(np.where(has_parent, parent, own))[leaf]
-    columns = map(column_of, (rollout[leaf], root, leaf, step[leaf], trained[leaf]))
-    return Chains(*columns, ending=tuple(map(ending, leaf.tolist())))  # type: ignore[misc]
+    columns = map(column_of, (rollout[leaf], root, leaf, step[leaf], trained[leaf], _ENDINGS[ending]))
+    return Chains(*columns)
 
 
 def _top(above: Array) -> Array:

@@ -11,7 +11,7 @@ import orjson
 from rollstitch.evidence import requests, schema
 from rollstitch.evidence.canonical import standard
 from rollstitch.evidence.document import Evidence
-from rollstitch.evidence.extraction import scene_of_task
+from rollstitch.evidence.reading import scene_id
 from rollstitch.evidence.schema import QUALIFIERS, Grains, Stratum, from_cells, length, parts
 from rollstitch.records.errors import Conflict, Invalid, shown, validated
 
@@ -128,14 +128,14 @@ def _join(join: _Join, strata: tuple[Stratum, ...], rows: Placed) -> dict[int, l
 
 
 def _table(join: _Join, tables: Grains, matches: list[tuple[Any, Any]]) -> Any:
-    scenes = {scene_id: row for row, scene_id in enumerate(tables.scenes.scene_id)}
+    scenes = {name: row for row, name in enumerate(tables.scenes.scene_id)}
     rows = []
     for target, row in matches:
         cells = [getattr(row, name) for name in join.values]
         if join.on:
             cells.insert(0, target)
         elif join.table is schema.Dispositions:  # the one outer join: a task is kept, extracted or not
-            cells.insert(1, scenes.get(scene_of_task(row.task_id)))
+            cells.insert(1, scenes.get(scene_id(row.task_id)))
         rows.append([*cells, None if row.attributes is None else _json(row.attributes)])
     rows.sort(key=lambda cells: [(cell is not None, cell) for cell in cells])
     return from_cells(join.table, list(chain.from_iterable(rows)))

@@ -74,7 +74,7 @@ def _mask_reasons(tables: Grains) -> str:
     ranked = Counter(tables.mask_reasons.code).most_common()
     rows = [Bar(code, count, f"{count:,} ({count / total:.1%})") for code, count in ranked]
     about = "Rollouts with each reason; one may have several." if rows else "No rollout was masked."
-    return _bar_figure("Mask reasons", about, rows, "bad")
+    return _bar_figure("Mask reasons", about, rows, "bad", sum(tables.rollouts.masked))
 
 
 def _yields(found: Figures) -> str:

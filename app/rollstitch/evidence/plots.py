@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from rollstitch.evidence.analysis import RiskSet
 
-_WIDTH, _LABELS, _NOTES, _ROW = 520, 165, 125, 24
+_WIDTH, _LABELS, _NOTES, _ROW = 560, 180, 155, 24
 _SPAN = _WIDTH - _LABELS - _NOTES
-_LONGEST_LABEL = 23
+_LONGEST_LABEL = 22
 _MOST_COLUMNS = 120
 
 
@@ -32,7 +32,7 @@ def bars(title: str, rows: Sequence[Bar], tone: str, least_top: float = 0) -> st
     marks = []
     for index, (label, value, note) in enumerate(rows):
         y = index * _ROW
-        short = label if len(label) <= _LONGEST_LABEL else f"{label[:12]}…{label[-10:]}"
+        short = label if len(label) <= _LONGEST_LABEL else f"{label[:11]}…{label[-10:]}"
         marks.append(f"<g><title>{text(label)}: {text(note)}</title>")
         marks.append(f'<text x="{_LABELS - 8}" y="{y + 16}" text-anchor="end">{text(short)}</text>')
         if value is not None:
@@ -45,7 +45,7 @@ def bars(title: str, rows: Sequence[Bar], tone: str, least_top: float = 0) -> st
 
 def risk_columns(risk: RiskSet) -> str:
     """A column a step, as high as the chains at risk. Over a long horizon, a column pools several steps."""
-    left, top, height, horizon = 56, 10, 170, len(risk.step)
+    left, top, height, horizon = 64, 10, 240, len(risk.step)
     pooled = -(-horizon // _MOST_COLUMNS)
     starts = range(0, horizon, pooled)
     width, most = (_WIDTH - left - 10) / len(starts), risk.at_risk[0]

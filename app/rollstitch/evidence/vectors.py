@@ -1,5 +1,6 @@
 """Columns as arrays and back. A null is -1 among counts and NaN among numbers, and never leaves as either."""
 
+import struct
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ from rollstitch.records.arrays import Array
 
 
 def counts(column: Sequence[int | None]) -> Array:
+    pack = struct.Struct(f"{len(column)}q").pack  # several times as fast as numpy's own conversion
     try:
-        return np.fromiter(column, np.int64, len(column))
-    except TypeError:
-        return np.fromiter([-1 if cell is None else cell for cell in column], np.int64, len(column))
+        return np.frombuffer(pack(*column), np.int64)
+    except struct.error:
+        return np.frombuffer(pack(*[-1 if cell is None else cell for cell in column]), np.int64)
 
 
 def numbers(column: Sequence[float | None]) -> Array:
@@ -20,13 +22,14 @@ def numbers(column: Sequence[float | None]) -> Array:
 
 
 def among(column: Sequence[Any], wanted: Collection[Any]) -> Array:
-    return np.fromiter(map(frozenset(wanted).__contains__, column), bool, len(column))
+    return np.frombuffer(bytes(map(frozenset(wanted).__contains__, column)), bool)
 
 
 def column_of(array: Array) -> tuple[Any, ...]:
     cells = array.tolist()
-    for index in np.flatnonzero(np.isnan(array) if array.dtype.kind == "f" else array < 0).tolist():
-        cells[index] = None
+    if array.dtype.kind in "if":
+        for index in np.flatnonzero(np.isnan(array) if array.dtype.kind == "f" else array < 0).tolist():
+            cells[index] = None
     return tuple(cells)
 
 

@@ -1,27 +1,33 @@
-"""Feeds a selection's public records to `extract`. It blocks, so it runs in a worker thread."""
+"""Feeds a selection's public records to the extraction. It blocks, so it runs in a worker thread."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from rollstitch.evidence.document import Evidence
-from rollstitch.evidence.extraction import extract
+from rollstitch.evidence.extraction import extract_stored
+from rollstitch.evidence.reading import Record
 from rollstitch.evidence.requests import Extraction
-from rollstitch.records.replies import Summary
+from rollstitch.records import log
 from rollstitch.records.requests import Selection
 from rollstitch.service.catalog import pages, scan_for
 from rollstitch.service.head import Head
-from rollstitch.service.public import public_record, summary_of
-from rollstitch.store.protocol import Key, Store
-
-
-def public_records(store: Store, run: str, selection: Selection) -> Iterator[Summary]:
-    """An open rollout has no stored record yet, so it comes as a summary."""
-    for page in pages(store, replace(scan_for(run, selection), with_records=True)):
-        for found in page:
-            key, head = Key(run, found.rollout_id), Head.read(found.head)
-            yield summary_of(key, head) if head.state == "open" else public_record(key, head, found.record)
+from rollstitch.store.protocol import Found, Store
 
 
 def extract_run(store: Store, run: str, request: Extraction) -> Evidence:
     selection = Selection(**{name: value for name, value in request if name in Selection.model_fields})
-    return extract(public_records(store, run, selection), store.store_id, run, **dict(request))
+    return extract_stored(map(_record, stored_records(store, run, selection)), store.store_id, run, request)
+
+
+def stored_records(store: Store, run: str, selection: Selection) -> Iterator[Found]:
+    return chain.from_iterable(pages(store, replace(scan_for(run, selection), with_records=True)))
+
+
+def _record(found: Found) -> Record:
+    head = Head.read(found.head)
+    try:
+        details = () if head.state == "open" else log.verified(found.record or b"")[:3]
+    except log.Corrupt:
+        details, head.mask_codes = (), ["store_corrupt"]
+    return Record(found.rollout_id, head.state, head.attempt, head.mode, head.mask_codes, head.facts, *details)

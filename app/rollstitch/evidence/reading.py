@@ -1,0 +1,159 @@
+"""Reads public records into columns, a batch at a time, so that no object is kept for a record or a call."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from rollstitch.evidence.schema import LARGEST_COUNT
+from rollstitch.evidence.vectors import among, counts, numbers
+from rollstitch.records.arrays import Array
+from rollstitch.records.replies import PublicRecord
+
+Rows = Sequence[Sequence[Any]]
+_NOTHING: Mapping[str, Any] = {}
+
+
+class Record(NamedTuple):
+    """A public record with its long parts as they are stored: rows in field order, and digests as integers."""
+
+    rollout_id: str
+    state: str
+    attempt: int
+    mode: str | None
+    mask_codes: Sequence[str]
+    facts: Mapping[str, Any]
+    mask_reasons: Rows = ()
+    calls: Rows = ()
+    breaks: Rows = ()
+
+    @classmethod
+    def of(cls, record: PublicRecord) -> "Record":
+        reasons, breaks = (
+            [list(vars(each).values()) for each in part] for part in (record.mask_reasons, record.breaks)
+        )
+        calls = [
+            list((vars(call) | {"prompt_digest": call.prompt_digest and int(call.prompt_digest, 16)}).values())
+            for call in record.calls
+        ]
+        head = record.rollout_id, record.state, record.attempt, record.mode, record.mask_codes
+        return cls(*head, vars(record), reasons, calls, breaks)
+
+
+class Reading:
+    """Rows are in the order of reading."""
+
+    def __init__(self, gain_key: str | None) -> None:
+        self.rollouts: dict[str, list[Any]] = defaultdict(list)
+        self.mask_reasons: list[tuple[Any, ...]] = []  # these two start with their rollout's row
+        self.breaks: list[tuple[Any, ...]] = []
+        self._calls: dict[str, list[Array]] = defaultdict(list)
+        self._gain_key = gain_key
+        self._texts: dict[str | None, str | None] = {}
+
+    def calls(self, column: str) -> Array:
+        return np.concatenate(self._calls.pop(column))
+
+    def add(self, records: Sequence[Record]) -> None:
+        ids, _, attempts, modes, _, facts, reasons, calls, breaks = zip(*records, strict=True)
+        for row, (why, where) in enumerate(zip(reasons, breaks, strict=True), len(self.rollouts["rollout_id"])):
+            if why or where:
+                self.mask_reasons += [(row, code, len(call_ids), detail) for code, call_ids, detail in why]
+                self.breaks += [(row, *cells[:4], cells[7]) for cells in where]
+        tasks, groups, metadata = ([each.get(name) for each in facts] for name in ("task_id", "group_id", "metadata"))
+        manifests, indexes, keys = zip(*map(_sample, metadata), strict=True)
+        columns: dict[str, Any] = {
+            "rollout_id": ids,
+            "scene": self._shared(list(map(scene_id, tasks, groups, ids))),
+            "attempt": attempts,
+            "task_id": self._shared(tasks),
+            "group_id": self._shared(groups),
+            "mode": self._shared(modes),
+            "masked": map(bool, reasons),
+            "reward": [_finite(each.get("reward")) for each in facts],
+            "source_manifest": self._shared(manifests),
+            "sample_index": indexes,
+            "sample_key": keys,
+            "calls": list(map(len, calls)),
+        }
+        for name, cells in columns.items():
+            self.rollouts[name] += cells
+        self._add_calls(list(chain.from_iterable(calls)), np.repeat(numbers(columns["reward"]), columns["calls"]))
+
+    def _add_calls(self, rows: Rows, rewards: Array) -> None:
+        columns = list(zip(*rows, strict=True)) or [()] * 13
+        ids, parents, dispositions, digests, prompts, generated, models, versions, finishes, _, _, metadata, steps = (
+            columns
+        )
+        if self._gain_key is None:
+            gains = np.where(among(dispositions, ["trained"]), rewards, np.nan)
+        else:
+            gains = numbers([_finite((each or _NOTHING).get(self._gain_key)) for each in metadata])
+        arrays = {
+            "to_parent": counts(_distances(ids, parents)),
+            "step": counts(steps),
+            "gain": gains,
+            "generated_tokens": counts(generated),
+            "prompt_digest": np.array([digest or 0 for digest in digests], np.uint64),
+            "prompt_tokens": counts(prompts),
+        }
+        families = list(map(_family, models, versions, metadata))
+        texts = {"model_call_id": ids, "disposition": dispositions, "family": families, "finish_reason": finishes}
+        arrays |= {name: np.fromiter(self._shared(cells), object, len(rows)) for name, cells in texts.items()}
+        for name, array in arrays.items():
+            self._calls[name].append(array)
+
+    def _shared(self, texts: Sequence[str | None]) -> Iterable[str | None]:
+        """One object for each distinct text."""
+        return map(self._texts.setdefault, texts, texts)
+
+
+def scene_id(task_id: str | None, group_id: str | None = None, rollout_id: str = "") -> str:
+    if task_id is not None:
+        return f"task:{task_id}"
+    return f"rollout:{rollout_id}" if group_id is None else f"group:{group_id}"
+
+
+def _distances(ids: Sequence[str], parents: Sequence[str | None]) -> list[int]:
+    """How many rows back each call's parent is; 0 for none. Parents come first, so an id's latest row is the one."""
+    latest: dict[str, int] = {}
+    distances = []
+    for row, parent in enumerate(parents):
+        distances.append(0 if parent is None else row - latest[parent])
+        latest[ids[row]] = row
+    return distances
+
+
+def _finite(value: Any) -> float | None:
+    # Adding 0.0 makes an integer a float, and -0.0 plain 0.0. A bool is not among these types.
+    return value + 0.0 if type(value) in (int, float) and math.isfinite(value) else None
+
+
+def _family(model: str | None, versions: Sequence[str | int], metadata: Mapping[str, Any] | None) -> str:
+    if metadata:
+        if (family := metadata.get("family")) not in (None, ""):
+            return _text(family)
+        if not versions and (stated := metadata.get("weight_version")) is not None:  # an event has no other way
+            versions = [_text(stated)]
+    if not versions:
+        return model or "unknown"
+    return f"{model or 'unknown'}@{versions[0] if len(versions) == 1 else '+'.join(map(str, versions))}"
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
+
+
+def _sample(metadata: Mapping[str, Any] | None) -> tuple[str | None, int | None, str | None]:
+    if not metadata:
+        return None, None, None
+    manifest, index, key = metadata.get("source_manifest"), metadata.get("sample_index"), metadata.get("sample_key")
+    return (
+        manifest if isinstance(manifest, str) else None,
+        index if type(index) is int and 0 <= index <= LARGEST_COUNT else None,
+        key if isinstance(key, str) else None,
+    )
