@@ -9,6 +9,7 @@ from tests.service.wire import (
     B,
     chat,
     outcome,
+    problem,
     push,
     seal,
     verdict,
@@ -62,3 +63,17 @@ async def test_a_seal_waits_for_begun_expected_and_terminal_calls(http, records,
 async def test_a_seal_that_waits_in_vain_masks(http):
     await push(http, A)
     assert verdict(await seal(http, wait_seconds=0.02, expected_calls=2)) == ["call_missing"]
+
+
+@pytest.mark.parametrize("attempt", [0, 1])
+async def test_a_waiting_seal_never_gives_its_reward_to_a_later_use_of_the_id(http, attempt):
+    await push(http, A)
+    sealing = asyncio.create_task(seal(http, wait_seconds=30, expected_calls=2, reward=1))
+    await asyncio.sleep(0.3)
+    if attempt:
+        await http.post("/v1/rollouts", json={"rollout_id": "r", "attempt": attempt})
+    else:
+        await http.delete("/v1/rollouts/r")
+    await push(http, A | {"attempt": attempt}, B | {"attempt": attempt})
+    assert problem(await sealing) == (409, "wrong_attempt")
+    assert (await seal(http, reward=0)).json()["reward"] == 0

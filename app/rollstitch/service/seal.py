@@ -35,21 +35,31 @@ class Snapshot:
 
 
 @dataclass(frozen=True, slots=True)
+class Wait:
+    """A first seal's wait for calls."""
+
+    deadline: float
+    epoch: int = 0  # of the rollout that it has been waiting for, once there is one
+
+
+@dataclass(frozen=True, slots=True)
 class Sealer:
     limits: Limits
     default_exclude: Exclude | None
     decode: Decode | None
 
-    def seal(self, facts: Facts, sealing: Sealing, deadline: float, rollout: Rollout) -> Snapshot | None:
-        """None while the first seal still waits for calls."""
+    def seal(self, facts: Facts, sealing: Sealing, wait: Wait, rollout: Rollout) -> Snapshot | Wait:
         head = rollout.head or Head(facts.attempt or 0, 0)
         head.check_attempt(facts.attempt)
         if rollout.head:
             rollout.with_arrays()
+        if wait.epoch not in (0, rollout.epoch):  # these facts are not about whatever has the id now
+            detail = "the rollout was reopened or deleted while this seal waited; seal the new one with its own facts"
+            raise Conflict("wrong_attempt", detail)
         stated = stated_facts(facts)
         known = _overridden(head.facts, stated) if sealing.dry_run else head.facts_with(stated)
-        if head.state == "open" and time.monotonic() < deadline and is_waiting(rollout.ledger, facts):
-            return None
+        if head.state == "open" and time.monotonic() < wait.deadline and is_waiting(rollout.ledger, facts):
+            return Wait(wait.deadline, rollout.epoch)
         if sealing.dry_run:
             return self._rehearse(rollout, head, known, sealing)
         if head.state != "open":
@@ -66,10 +76,10 @@ class Sealer:
         publish(rollout, verdict)
         return Snapshot(rollout.key, rollout.epoch, _identity(rollout, head), verdict, is_first=True, is_published=True)
 
-    def seal_or_mask(self, facts: Facts, sealing: Sealing, deadline: float, rollout: Rollout) -> Snapshot | None:
+    def seal_or_mask(self, facts: Facts, sealing: Sealing, wait: Wait, rollout: Rollout) -> Snapshot | Wait:
         """In a batch, a refusal is a masked trajectory, which keeps its place and its group."""
         try:
-            return self.seal(facts, sealing, deadline, rollout)
+            return self.seal(facts, sealing, wait, rollout)
         except RollstitchError as error:
             head = rollout.head or Head(facts.attempt or 0, 0)
             identity = Identity(rollout.key.rollout_id, head.attempt, None, 0, stated_facts(facts) | head.facts)

@@ -32,7 +32,7 @@ from rollstitch.service.lane import Lane
 from rollstitch.service.meters import Meters
 from rollstitch.service.public import public_record
 from rollstitch.service.rollout import Rollout, not_found
-from rollstitch.service.seal import Sealer, Snapshot, add_late_reason
+from rollstitch.service.seal import Sealer, Snapshot, Wait, add_late_reason
 from rollstitch.service.stored_records import Excerpt, excerpt
 from rollstitch.service.workers import Workers
 from rollstitch.store.protocol import Key, Store
@@ -121,22 +121,24 @@ class Service:
         return Runs(self.store.store_id, [Run(*each) for each in sorted(counts.items())])
 
     async def _seal_all(
-        self, step: Callable[..., Snapshot | None], asked: Sequence[tuple[Key, Facts]], sealing: Sealing
+        self, step: Callable[..., Snapshot | Wait], asked: Sequence[tuple[Key, Facts]], sealing: Sealing
     ) -> list[Snapshot]:
         for _, facts in asked:
             self.sealer.check(facts)
         deadline, pause = time.monotonic() + sealing.wait_seconds, _FIRST_PAUSE
         sealed: dict[Key, Snapshot] = {}
-        waiting = asked
+        waiting, waits = asked, dict.fromkeys([key for key, _ in asked], Wait(deadline))
         while True:
             results = await self.lane.run_all(
-                [(key, partial(step, facts, sealing, deadline)) for key, facts in waiting]
+                [(key, partial(step, facts, sealing, waits[key])) for key, facts in waiting]
             )
-            for result in results:
+            for (key, _), result in zip(waiting, results, strict=True):
                 if isinstance(result, RollstitchError):
                     raise result
-                if result is not None:
-                    sealed[result.key] = result
+                if isinstance(result, Wait):
+                    waits[key] = result
+                else:
+                    sealed[key] = result
             self._observe([each for each in results if isinstance(each, Snapshot) and each.is_first])
             if not (waiting := [each for each in waiting if each[0] not in sealed]):
                 return [sealed[key] for key, _ in asked]
