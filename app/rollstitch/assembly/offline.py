@@ -1,6 +1,7 @@
 """The whole job in one call, with no server: the same ledger, verdict and samples."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgpack
@@ -22,9 +23,8 @@ def assemble(records: Iterable[Any], *, decode: Decode | None = None, **facts_an
     Takes the facts and the view of a seal. Of several attempts, the highest is used unless ``attempt`` names another.
     ``decode`` turns token ids into text, for texts in ``exclude.prompt_contains``.
     """
-    # Through the wire and back, so that numpy scalars and tuples mean what they do to the client.
-    request = validated(Assembly, msgpack.unpackb(wire.pack({"format": "samples"} | facts_and_view)))
-    rollout_id, attempt, ledger = _ledger_of(map(read_record, records), request.attempt)
+    request = validated(Assembly, _as_sent({"format": "samples"} | facts_and_view))
+    rollout_id, attempt, ledger = _ledger_of(map(_read, records), request.attempt)
     excluded = excluded_calls(ledger.calls.values(), request.exclude, decode) if request.exclude else []
     verdict = judge(ledger, request, request, excluded)
     identity = Identity(rollout_id, attempt, None, 0, stated_facts(request))
@@ -35,6 +35,19 @@ def assemble(records: Iterable[Any], *, decode: Decode | None = None, **facts_an
     except Masked as masked:
         verdict, samples = verdict.masked([masked.reason]), []
     return trajectory_of(verdict, identity, samples)
+
+
+def _as_sent(value: Mapping[str, Any]) -> object:
+    """Through the wire and back, so that numpy scalars and tuples mean what they do to the client."""
+    return msgpack.unpackb(wire.pack(dict(value)))
+
+
+def _read(value: object) -> Record:
+    record = read_record(value)
+    if isinstance(record, BadRecord) and isinstance(value, Mapping):
+        with suppress(TypeError, ValueError, OverflowError):  # it has no wire form, so the first refusal stands
+            return read_record(_as_sent(value))
+    return record
 
 
 def _ledger_of(records: Iterable[Record], attempt: int | None) -> tuple[str, int, Ledger]:

@@ -68,7 +68,7 @@ def gaps(ledger: Ledger, facts: Facts) -> list[MaskReason]:
     if parents := absent_parents(ledger):
         reasons.append(reason("call_missing", parents, "a stated parent_call_id was never captured"))
     if ledger.unplaced:
-        detail = "a prompt's base is absent, cyclic, too short or fails its digest; push the base, or the full prompt"
+        detail = "a prompt's base is absent, cyclic, too short or fails its digest; push the base, or use must_exist"
         reasons.append(reason("call_missing", ledger.unplaced, detail))
     if facts.expected_calls not in (None, count):
         reasons.append(

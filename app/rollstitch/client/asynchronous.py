@@ -1,8 +1,9 @@
 """The asyncio client."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Self
 
 import msgpack
@@ -11,7 +12,8 @@ from rollstitch.client.chat import ChatCalls
 from rollstitch.client.compression import Compressor
 from rollstitch.client.connection import DEFAULT_URL, Connection
 from rollstitch.client.evidence import EvidenceCalls
-from rollstitch.client.pushing import Pusher
+from rollstitch.client.per_loop import PerLoop
+from rollstitch.client.pushing import Outgoing, Pusher
 from rollstitch.records.capture import Capture, Event
 from rollstitch.records.errors import Rejected, validated
 from rollstitch.records.fields import DEFAULT_RUN, checked_id
@@ -48,7 +50,7 @@ class AsyncClient(ChatCalls, EvidenceCalls):
     ) -> None:
         self.connection = Connection(url, run, token or os.environ.get("ROLLSTITCH_TOKEN"), timeout, retry_seconds)
         self._compressor = Compressor(memory_mb * 2**20)
-        self._pusher = Pusher(self.connection, self._compressor)
+        self._pusher = PerLoop(partial(Pusher, self.connection, self._compressor))
 
     async def __aenter__(self) -> Self:
         return self
@@ -57,7 +59,9 @@ class AsyncClient(ChatCalls, EvidenceCalls):
         await self.close()
 
     async def close(self) -> None:
-        await self._pusher.close()
+        """Finishes the running loop's pushes, and closes its connections. A later call opens new ones."""
+        if pusher := self._pusher.take():
+            await pusher.close()
         await self.connection.close()
 
     def base_url(self, engine_url: str, rollout_id: str, attempt: int = 0) -> str:
@@ -73,13 +77,19 @@ class AsyncClient(ChatCalls, EvidenceCalls):
             Opened, await self.connection.call("POST", "/v1/rollouts", body, is_repeatable=attempt != "next")
         )
 
-    async def push(self, record: Pushable) -> None:
-        """Returns once the record is durable, or raises `Rejected`. Concurrent pushes share a request."""
-        await self._pusher.push(record)
+    def push(self, record: Pushable) -> Coroutine[Any, Any, None]:
+        """Returns once the record is durable, or raises `Rejected`. Concurrent pushes share a request.
+
+        The record is read by this call, not by the await, so an agent may go on to extend its history.
+        """
+        return self._push(Outgoing(record, self._compressor))
+
+    async def _push(self, outgoing: Outgoing) -> None:
+        await self._pusher.get().push(outgoing)
 
     async def push_many(self, records: Iterable[Pushable]) -> IngestReport:
         """Returns once the good records are durable. The report lists the others; nothing is raised for them."""
-        return await self._pusher.push_many(records)
+        return await self._pusher.get().push_many(records)
 
     async def push_completion(
         self, /, rollout_id: str, engine: str, request: Mapping[str, Any], response: Any, **fields: Any
@@ -106,6 +116,7 @@ class AsyncClient(ChatCalls, EvidenceCalls):
     async def _seal(self, path: str, body: dict[str, Any], rollout_ids: list[Any]) -> Any:
         wait = body.get("wait_seconds")
         held = wait if isinstance(wait, int | float) and wait > 0 else 0
+        await self._pusher.get().settle(rollout_ids)
         reply = await self.connection.call("POST", path, _as_samples(body), held_seconds=held)
         for rollout_id in () if body.get("dry_run") else rollout_ids:
             self._compressor.forget(rollout_id)
@@ -148,6 +159,7 @@ class AsyncClient(ChatCalls, EvidenceCalls):
 
     async def delete(self, rollout_id: str) -> bool:
         """Forgets the rollout, so that its id can be used again. False if there was none."""
+        await self._pusher.get().settle([rollout_id])
         self._compressor.forget(rollout_id)
         return bool((await self.connection.call("DELETE", _path(rollout_id)))["deleted"])
 

@@ -1,12 +1,12 @@
 """The blocking client: the asyncio one, run on a thread of its own. Pushes from many threads still merge."""
 
+import asyncio
 import atexit
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
-from functools import partial, wraps
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
-
-from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from rollstitch.client.asynchronous import AsyncClient
 from rollstitch.client.connection import DEFAULT_URL
@@ -16,12 +16,33 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
+class _LoopThread:
+    """Not anyio's portal, which waits for its thread when it is collected, and so hangs a forked process."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve, name="rollstitch", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # which cancels the calls still under way
+            runner.run(self._stopping.wait())
+
+    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._stopping.set)
+        self._thread.join()
+
+
 def _blocking(
-    method: Callable[Concatenate[AsyncClient, Arguments], Awaitable[Result]],
+    method: Callable[Concatenate[AsyncClient, Arguments], Coroutine[Any, Any, Result]],
 ) -> Callable[Concatenate["Client", Arguments], Result]:
     @wraps(method)
     def call(self: "Client", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return self._portal.call(partial(method, self._client, *args, **kwargs))
+        return self._thread().run(method(self._client, *args, **kwargs))
 
     return call
 
@@ -31,11 +52,19 @@ class Client:
 
     def __init__(self, url: str = DEFAULT_URL, run: str = DEFAULT_RUN, **options: Any) -> None:
         self._client = AsyncClient(url, run, **options)
-        self._stack = ExitStack()
-        self._portal: BlockingPortal = self._stack.enter_context(start_blocking_portal())
-        self._stack.callback(self._portal.call, self._client.close)
-        # Any later in the interpreter's exit the thread is frozen, and closing would wait for it for ever.
-        atexit.register(self.close)
+        # By process, because a fork inherits no thread. It must neither use nor close its parent's loop.
+        self._threads: dict[int, _LoopThread] = {}
+        self._lock = threading.Lock()
+
+    def _thread(self) -> _LoopThread:
+        if thread := self._threads.get(pid := os.getpid()):
+            return thread
+        with self._lock:
+            if pid not in self._threads:
+                self._threads[pid] = _LoopThread()
+                # Any later in the interpreter's exit the thread is frozen, and closing would wait for it for ever.
+                atexit.register(self.close)
+            return self._threads[pid]
 
     def __enter__(self) -> Self:
         return self
@@ -45,7 +74,9 @@ class Client:
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        self._stack.close()
+        if thread := self._threads.pop(os.getpid(), None):
+            thread.run(self._client.close())
+            thread.stop()
 
     def base_url(self, engine_url: str, rollout_id: str, attempt: int = 0) -> str:
         return self._client.base_url(engine_url, rollout_id, attempt)

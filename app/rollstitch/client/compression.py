@@ -5,9 +5,11 @@ A record that looks invalid is sent as it is, because the server must see it to 
 """
 
 import operator
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgpack
 import numpy as np
 from cachetools import LRUCache
 
@@ -15,7 +17,9 @@ from rollstitch.records import arrays
 from rollstitch.records.arrays import INT32, TOKEN_BYTES, Array
 from rollstitch.records.media import Span, shared_length, sorted_spans
 from rollstitch.records.routes import GAP, Routes, narrowed
-from rollstitch.records.tree import TokenTree, digest_text
+from rollstitch.records.tree import Segment, TokenTree, digest_text
+
+_ROUTE_FIELDS = ("routed_experts", "routed_experts_start")
 
 
 @dataclass(slots=True)
@@ -34,25 +38,49 @@ class _Sent:
     routed: dict[str, _Routed] = field(default_factory=dict)
 
 
+@dataclass(slots=True)
+class LeftOut:
+    """What makes a delta whole again, without another look at a record that its owner may have changed."""
+
+    segment: Segment
+    length: int
+    routes: dict[str, Any]  # the fields as given; too large to copy at every call
+
+    def restored(self, sent: bytes) -> dict[str, Any]:
+        fields = msgpack.unpackb(sent)
+        record = {name: value for name, value in fields.items() if name not in ("prompt_base", *_ROUTE_FIELDS)}
+        prefix = np.frombuffer(self.segment.read(0, self.length), INT32)
+        record["prompt_token_ids"] = np.concatenate([prefix, arrays.decode(record["prompt_token_ids"])])
+        return record | self.routes
+
+
 class Compressor:
+    """Any thread may use it."""
+
     def __init__(self, memory_bytes: int) -> None:
         self._sent: LRUCache[str, _Sent] = LRUCache(memory_bytes, lambda s: min(s.tree.memory, memory_bytes))
+        self._lock = threading.Lock()
 
     def forget(self, rollout_id: str) -> None:
-        self._sent.pop(rollout_id, None)
+        with self._lock:
+            self._sent.pop(rollout_id, None)
 
-    def compress(self, record: dict[str, Any]) -> dict[str, Any]:
+    def compress(self, record: dict[str, Any]) -> tuple[dict[str, Any], LeftOut | None]:
+        with self._lock:
+            return self._compress(record)
+
+    def _compress(self, record: dict[str, Any]) -> tuple[dict[str, Any], LeftOut | None]:
         if "kind" in record or record.get("prompt_base") is not None or record.get("prompt_is_delta"):
-            return record
+            return record, None
         try:
             rollout_id, call_id = record["rollout_id"], record["model_call_id"]
             prompt = _as_int32(record["prompt_token_ids"])
             generation = _as_int32(record["generation_token_ids"])
             logprobs = arrays.floats(record["generation_log_probs"])
         except (KeyError, ValueError):
-            return record
+            return record, None
         if not (len(prompt) and isinstance(rollout_id, str) and isinstance(call_id, str)):
-            return record
+            return record, None
 
         sent = self._sent.get(rollout_id)
         if sent is None or sent.attempt != record.get("attempt", 0):
@@ -65,7 +93,9 @@ class Compressor:
             "generation_token_ids": generation,
             "generation_log_probs": logprobs,
         }
+        left_out = None
         if known:
+            left_out = LeftOut(segment, known, {name: record[name] for name in _ROUTE_FIELDS if name in record})
             digest = digest_text(segment.digest(known))
             record["prompt_base"] = {"model_call_id": base, "length": known, "digest": digest, "must_exist": True}
         tree.insert(segment, known, b"".join([tokens[known * TOKEN_BYTES :], generation.tobytes()]), call_id)
@@ -74,7 +104,7 @@ class Compressor:
         if has_routes and (routed := _trim_routes(record, sent.routed.get(base), known, len(prompt))):
             sent.routed[call_id] = routed
         self._sent[rollout_id] = sent
-        return record
+        return record, left_out
 
 
 def _as_int32(value: object) -> Array:

@@ -6,6 +6,7 @@ import ssl
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import httpcore
@@ -13,6 +14,7 @@ import httpx
 import msgpack
 import orjson
 
+from rollstitch.client.per_loop import PerLoop
 from rollstitch.records import wire
 from rollstitch.records.errors import RollstitchError, Unavailable, error_for
 from rollstitch.records.fields import checked_id
@@ -41,13 +43,14 @@ class Connection:
         # Loading certificates takes longer than a whole command against a plain server. With none, TLS just fails.
         verify = self.push_url.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=_AT_ONCE, keepalive_expiry=60)
-        self._http = httpx.AsyncClient(limits=limits, verify=verify)
+        self._http = PerLoop(partial(httpx.AsyncClient, limits=limits, verify=verify))
         # Requests queue here, because httpx walks its whole queue at every turn. And they queue by kind, so that
         # seals which wait for calls cannot keep those calls from being pushed.
-        self._turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
+        self._turns = PerLoop[dict[str, asyncio.Semaphore]](lambda: defaultdict(lambda: asyncio.Semaphore(_AT_ONCE)))
 
     async def close(self) -> None:
-        await self._http.aclose()
+        if http := self._http.take():
+            await http.aclose()
 
     async def call(self, method: str, path: str, body: Any = None, **options: Any) -> Any:
         content = None if body is None else wire.pack(body)
@@ -81,7 +84,7 @@ class Connection:
         """``held_seconds`` is how long the server may hold the request on purpose. A streamed reply must be closed."""
         seconds = {"connect": 10.0, "read": self.timeout + held_seconds, "write": self.timeout, "pool": None}
         request = httpx.Request(method, url, headers=self._headers, content=content, extensions={"timeout": seconds})
-        turn = self._turns["push" if url is self.push_url else "held" if held_seconds else "other"]
+        turn = self._turns.get()["push" if url is self.push_url else "held" if held_seconds else "other"]
         deadline, pause = None, _FIRST_PAUSE
         while True:
             try:
@@ -98,7 +101,7 @@ class Connection:
 
     async def _once(self, request: httpx.Request, is_repeatable: bool, is_streamed: bool) -> httpx.Response:
         try:
-            response = await self._http.send(request, stream=is_streamed)
+            response = await self._http.get().send(request, stream=is_streamed)
             if response.headers.get("content-type") != wire.MSGPACK:
                 await response.aread()
         except httpx.TransportError as cause:

@@ -3,12 +3,13 @@
 import asyncio
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
 from pydantic import BaseModel
 
-from rollstitch.client.compression import Compressor
+from rollstitch.client.compression import Compressor, LeftOut
 from rollstitch.client.connection import Connection
 from rollstitch.client.push_socket import PushSocket
 from rollstitch.records import wire
@@ -23,21 +24,41 @@ _IDS = ("kind", "rollout_id", "model_call_id", "attempt")
 _PLACE = re.compile(r"^record \d+")
 
 
-class _Outgoing:
-    __slots__ = ("data", "fault", "index", "is_ours", "record")
+class Outgoing:
+    """A record, encoded at once, so that its owner may change it while it waits."""
 
-    def __init__(self, index: int, record: Any, compressor: Compressor) -> None:
-        self.index, self.record = index, record
+    __slots__ = ("data", "fault", "left_out", "rollout_id")
+
+    def __init__(self, record: Any, compressor: Compressor) -> None:
         self.fault: str | None = None
-        self.is_ours = False  # a delta of this client's making
+        self.left_out: LeftOut | None = None
         given = record if type(record) is dict else _as_dict(record)
+        rollout_id = given.get("rollout_id") if given else None
+        self.rollout_id = rollout_id if isinstance(rollout_id, str) else ""
         try:
-            sent = None if given is None else compressor.compress(given)
+            sent, self.left_out = (None, None) if given is None else compressor.compress(given)
             self.data = wire.pack(sent and _ids_first(sent))
-            self.is_ours = sent is not None and sent is not given and sent.get("prompt_base") is not None
         except Exception as error:  # converting a caller's array runs the caller's code
             self.fault = f"it cannot be encoded ({error}); send plain values, lists and numpy arrays"
             self.data = _stand_in(given or {})
+
+
+_Request = list[tuple[int, Outgoing]]  # with each record's place in the report
+
+
+@dataclass(slots=True)
+class _Batch:
+    """Pushes that travel together. It is sent whether or not anyone still waits for it."""
+
+    records: list[Outgoing] = field(default_factory=list)
+    is_answered: asyncio.Event = field(default_factory=asyncio.Event)
+    rejections: dict[int, Rejection] = field(default_factory=dict)
+    failure: BaseException | None = None
+
+    async def answered(self) -> None:
+        await self.is_answered.wait()
+        if self.failure:
+            raise self.failure
 
 
 def _as_dict(record: object) -> dict[str, Any] | None:
@@ -65,21 +86,35 @@ def _stand_in(record: dict[str, Any]) -> bytes:
 
 
 class Pusher:
+    """For one event loop."""
+
     def __init__(self, connection: Connection, compressor: Compressor) -> None:
         self._connection, self._compressor = connection, compressor
-        self._queues: list[list[tuple[Any, asyncio.Future[None]]]] = [[] for _ in range(_QUEUES)]
         self._sockets = [PushSocket(connection) for _ in range(_QUEUES)]
         self._senders: dict[int, asyncio.Task[None]] = {}
+        self._next: dict[int, _Batch] = {}  # by queue
+        self._unanswered: dict[str, list[_Batch]] = {}  # by rollout: at most the one under way, and the next
 
-    def push(self, record: Any) -> "asyncio.Future[None]":
+    async def push(self, outgoing: Outgoing) -> None:
         """Joins the record to whatever else is waiting. One rollout keeps to one queue, and so to its order."""
-        rollout_id = record.get("rollout_id") if isinstance(record, dict) else getattr(record, "rollout_id", None)
-        number = hash(rollout_id) % _QUEUES if isinstance(rollout_id, str) else 0
-        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._queues[number].append((record, future))
+        number = hash(outgoing.rollout_id) % _QUEUES
+        batch = self._next.get(number) or self._next.setdefault(number, _Batch())
+        index = len(batch.records)
+        batch.records.append(outgoing)
+        batches = self._unanswered.setdefault(outgoing.rollout_id, [])
+        if not batches or batches[-1] is not batch:
+            batches.append(batch)
         if number not in self._senders:
             self._senders[number] = asyncio.create_task(self._drain(number))
-        return future
+        await batch.answered()
+        if index in batch.rejections:
+            raise _error_of(batch.rejections[index])
+
+    async def settle(self, rollout_ids: Iterable[object]) -> None:
+        """Waits for the pushes of these rollouts so far. A seal that overtook one would train a call short."""
+        await asyncio.sleep(0)  # lets a push start that was only just made a task
+        for batch in [b for each in rollout_ids if isinstance(each, str) for b in self._unanswered.get(each, ())]:
+            await batch.answered()
 
     async def close(self) -> None:
         while self._senders:
@@ -87,69 +122,73 @@ class Pusher:
         for socket in self._sockets:
             await socket.close()
 
-    async def push_many(self, records: Iterable[Any], via: PushSocket | None = None) -> IngestReport:
+    async def push_many(self, records: Iterable[Any]) -> IngestReport:
+        return await self._send_all((Outgoing(record, self._compressor) for record in records), self._connection)
+
+    async def _drain(self, number: int) -> None:
+        try:
+            while batch := self._next.pop(number, None):
+                try:
+                    report = await self._send_all(batch.records, self._sockets[number])
+                    batch.rejections = {rejection.index: rejection for rejection in report.rejected}
+                except Exception as error:
+                    batch.failure = error
+                except asyncio.CancelledError as cancelled:
+                    batch.failure = cancelled
+                    raise
+                finally:
+                    self._answer(batch)
+        finally:
+            del self._senders[number]
+
+    def _answer(self, batch: _Batch) -> None:
+        batch.is_answered.set()
+        for rollout_id in {outgoing.rollout_id for outgoing in batch.records}:
+            del self._unanswered[rollout_id][0]
+            if not self._unanswered[rollout_id]:
+                del self._unanswered[rollout_id]
+
+    async def _send_all(self, records: Iterable[Outgoing], via: PushSocket | Connection) -> IngestReport:
         report = IngestReport()
-        for request in self._requests(enumerate(records)):
-            await self._send(request, report, via or self._connection)
+        for first in _requests(enumerate(records)):
+            requests = [first]
+            while requests:
+                requests[:1] = _requests(await self._send(requests[0], report, via))
         report.rejected.sort(key=lambda rejection: rejection.index)
         return report
 
-    async def _drain(self, number: int) -> None:
-        waiting: list[tuple[Any, asyncio.Future[None]]] = []
-        try:
-            while waiting := self._queues[number]:
-                self._queues[number] = []
-                errors: dict[int, Exception]
-                try:
-                    report = await self.push_many([record for record, _ in waiting], self._sockets[number])
-                    errors = {rejection.index: _error_of(rejection) for rejection in report.rejected}
-                except Exception as error:
-                    errors = dict.fromkeys(range(len(waiting)), error)
-                for index, (_, future) in enumerate(waiting):
-                    if future.done():
-                        continue
-                    if index in errors:
-                        future.set_exception(errors[index])
-                    else:
-                        future.set_result(None)
-        finally:
-            del self._senders[number]
-            for _, future in waiting:
-                future.cancel()
+    async def _send(self, request: _Request, report: IngestReport, via: PushSocket | Connection) -> _Request:
+        """Returns what must be sent again."""
+        reply = await via.push(b"".join([outgoing.data for _, outgoing in request]))
+        report.accepted += reply["accepted"]
+        report.duplicates += reply["duplicates"]
+        baseless = []
+        for fields in reply["rejected"]:
+            rejection, (index, outgoing) = Rejection(**fields), request[fields["index"]]
+            self._compressor.forget(outgoing.rollout_id)
+            if rejection.code == "base_unknown" and outgoing.left_out:
+                baseless.append((index, outgoing.left_out, outgoing.data))
+                continue
+            detail = _PLACE.sub(f"record {index}", rejection.detail)
+            rejection.index = index
+            rejection.detail = f"{detail.partition(': ')[0]}: {outgoing.fault}" if outgoing.fault else detail
+            report.rejected.append(rejection)
+        again = [(index, Outgoing(left_out.restored(data), self._compressor)) for index, left_out, data in baseless]
+        # The server stops reading at a record that is too large.
+        unread = request[reply["accepted"] + reply["duplicates"] + len(reply["rejected"]) :]
+        return again + unread if reply["rejected"] else []
 
-    def _requests(self, records: Iterable[tuple[int, Any]]) -> Iterator[list[_Outgoing]]:
-        request, size = [], 0
-        for index, record in records:
-            request.append(outgoing := _Outgoing(index, record, self._compressor))
-            size += len(outgoing.data)
-            if size >= _REQUEST_BYTES or len(request) >= _REQUEST_RECORDS:
-                yield request
-                request, size = [], 0
-        if request:
+
+def _requests(records: Iterable[tuple[int, Outgoing]]) -> Iterator[_Request]:
+    request, size = [], 0
+    for index, outgoing in records:
+        request.append((index, outgoing))
+        size += len(outgoing.data)
+        if size >= _REQUEST_BYTES or len(request) >= _REQUEST_RECORDS:
             yield request
-
-    async def _send(self, request: list[_Outgoing], report: IngestReport, via: PushSocket | Connection) -> None:
-        requests = [request]
-        while requests:
-            request = requests.pop(0)
-            reply = await via.push(b"".join([outgoing.data for outgoing in request]))
-            report.accepted += reply["accepted"]
-            report.duplicates += reply["duplicates"]
-            again = []
-            for fields in reply["rejected"]:
-                rejection, outgoing = Rejection(**fields), request[fields["index"]]
-                self._compressor.forget(rejection.rollout_id or "")
-                if rejection.code == "base_unknown" and outgoing.is_ours:
-                    again.append((outgoing.index, outgoing.record))
-                    continue
-                detail = _PLACE.sub(f"record {outgoing.index}", rejection.detail)
-                rejection.index = outgoing.index
-                rejection.detail = f"{detail.partition(': ')[0]}: {outgoing.fault}" if outgoing.fault else detail
-                report.rejected.append(rejection)
-            # The server stops reading at a record that is too large.
-            unread = request[reply["accepted"] + reply["duplicates"] + len(reply["rejected"]) :]
-            again += [(outgoing.index, outgoing.record) for outgoing in unread if reply["rejected"]]
-            requests[:0] = self._requests(again)
+            request, size = [], 0
+    if request:
+        yield request
 
 
 def _error_of(rejection: Rejection) -> Rejected:

@@ -1,0 +1,134 @@
+"""What agents and trainers do to a client: change records, give up waiting, start new event loops, fork."""
+
+import asyncio
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from rollstitch import Client, NotFound, Unavailable, assemble
+from tests.service.wire import A, B, C, chat
+from tests.support import call, trained_tokens
+
+
+async def test_a_record_is_stored_as_it_was_when_push_was_called(client):
+    history, metadata = [1, 2], {"turn": 0}
+    pushing = asyncio.create_task(client.push(A | {"prompt_token_ids": history, "metadata": metadata}))
+    history += [3, 4]
+    metadata["turn"] = 1
+    await pushing
+    (sample,) = (await client.seal("r")).samples
+    assert (sample.token_ids.tolist(), sample.turns[0].metadata) == ([1, 2, 3], {"turn": 0})
+
+
+async def test_a_delta_that_must_be_sent_again_does_not_reread_a_reused_record(client, http):
+    def through_one_dict():
+        record = {}
+        for each in (B, C):
+            record.update(each)
+            yield record
+
+    await client.push(A)
+    await http.delete("/v1/rollouts/r")
+    assert (await client.push_many(through_one_dict())).accepted == 2
+    assert trained_tokens(await client.seal("r")) == [5, 7]
+
+
+async def abandon_pushes(client, records):
+    """The second waits behind the first, and nobody waits for either."""
+    for record in records:
+        pushing = asyncio.create_task(client.push(record))
+        await asyncio.sleep(0)
+        pushing.cancel()
+
+
+async def test_a_seal_does_not_overtake_pushes_that_were_abandoned_or_have_yet_to_start(client):
+    await abandon_pushes(client, [A, B])
+    pushing = asyncio.create_task(client.push(C))
+    assert trained_tokens(await client.seal("r")) == [3, 5, 7]
+    await pushing
+
+
+async def test_a_delete_does_not_overtake_pushes(client):
+    await abandon_pushes(client, [A, B])
+    await client.delete("r")
+    await client.close()
+    with pytest.raises(NotFound):
+        await client.rollout("r")
+
+
+async def test_a_seal_fails_with_a_push_that_it_waited_for(client, monkeypatch):
+    async def unreachable(_):
+        await asyncio.sleep(0.01)
+        raise Unavailable("unreachable", "no answer")
+
+    await client.push(A)
+    monkeypatch.setattr(client.connection, "push", unreachable)
+    await abandon_pushes(client, [B])
+    with pytest.raises(Unavailable):
+        await client.seal("r")
+    assert (await client.rollout("r")).state == "open"
+
+
+def test_one_client_serves_event_loops_in_turn_and_at_once(server, run):
+    script = f"""
+import asyncio, concurrent.futures, rollstitch
+client = rollstitch.AsyncClient({server.url!r}, run={run!r})
+records = {list(chat(24))!r}
+for record in records[:4]:
+    asyncio.run(client.push(record))
+with concurrent.futures.ThreadPoolExecutor(4) as threads:
+    list(threads.map(lambda record: asyncio.run(client.push(record)), records[4:]))
+print(asyncio.run(client.seal("r")).metrics.generated_tokens_delivered)
+"""
+    assert output_of(script) == "24\n"
+
+
+def test_a_blocking_client_works_on_both_sides_of_a_fork(server, run):
+    script = f"""
+import os, signal, sys, warnings, rollstitch
+warnings.simplefilter("ignore", DeprecationWarning)
+client = rollstitch.Client({server.url!r}, run={run!r})
+client.push({A!r})
+for records in ([], [{B!r}]):
+    if not os.fork():
+        signal.alarm(10)
+        list(map(client.push, records))
+        sys.exit()
+    assert os.wait()[1] == 0
+client.push({C!r})
+print(client.seal("r").metrics.generated_tokens_delivered)
+"""
+    assert output_of(script) == "3\n"
+
+
+def output_of(script):
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=25)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+def test_a_closed_client_connects_again(server, run):
+    client = Client(server.url, run=run)
+    for record in (A, B):
+        with client:
+            client.push(record)
+    with client:
+        assert trained_tokens(client.seal("r")) == [3, 5]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"attempt": np.int64(0), "created_at": np.float32(5), "side_call": np.False_},
+        {"weight_versions": ({"version": np.int64(3), "start": 0, "end": np.uint32(1)},)},
+        {"metadata": {"score": np.float32(0.5)}, "output_items": ({"type": "message"},)},
+    ],
+)
+async def test_assemble_takes_the_numpy_scalars_and_tuples_that_a_client_does(client, fields):
+    record = call("a", [1], [2], **fields)
+    await client.push(record)
+    served, offline = await client.seal("r"), assemble([record])
+    assert trained_tokens(served) == trained_tokens(offline) == [2]
+    assert served.samples[0].turns == offline.samples[0].turns
