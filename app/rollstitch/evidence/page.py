@@ -73,8 +73,9 @@ def _mask_reasons(tables: Grains) -> str:
     total = length(tables.rollouts)
     ranked = Counter(tables.mask_reasons.code).most_common()
     rows = [Bar(code, count, f"{count:,} ({count / total:.1%})") for code, count in ranked]
-    about = "Rollouts with each reason; one may have several." if rows else "No rollout was masked."
-    return _bar_figure("Mask reasons", about, rows, "bad", sum(tables.rollouts.masked))
+    about = "A full bar is every masked rollout; the percentage is of all. One may have several reasons."
+    masked = sum(tables.rollouts.masked)
+    return _bar_figure("Mask reasons", about if masked else "No rollout was masked.", rows, "bad", masked)
 
 
 def _yields(found: Figures) -> str:
