@@ -2,7 +2,7 @@ FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY app app
-RUN python -m venv /opt/rollstitch && /opt/rollstitch/bin/pip install --no-cache-dir -c constraints.txt '.[redis,tokenizer]'
+RUN python -m venv /opt/rollstitch && /opt/rollstitch/bin/pip install --no-cache-dir -c constraints.txt '.[evidence,redis,tokenizer]'
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --no-create-home rollstitch && install -d -o rollstitch -g rollstitch /data

@@ -37,7 +37,8 @@ def examples(
     """Write an example for each assistant turn, as JSON Lines."""
     from rollstitch.chat.render import Renderer
     from rollstitch.chat.requests import Rendering
-    from rollstitch.cli.chat_files import Reading, whole_output
+    from rollstitch.cli.chat_files import Reading
+    from rollstitch.cli.output import whole_output
     from rollstitch.records import wire
     from rollstitch.records.errors import validated
 
@@ -62,7 +63,8 @@ def prefix(
     from rollstitch.chat.render import END, START, Renderer
     from rollstitch.chat.requests import Prefix, Rendering
     from rollstitch.chat.tokens import ExampleEncoder
-    from rollstitch.cli.chat_files import Reading, whole_output
+    from rollstitch.cli.chat_files import Reading
+    from rollstitch.cli.output import whole_output
     from rollstitch.records import wire
     from rollstitch.records.errors import validated
     from rollstitch.text.tokenizer import TextEncoder, Tokenizer
@@ -146,7 +148,8 @@ def rollout_examples(
     run: Run = DEFAULT_RUN,
 ) -> None:
     """Write an example for each trained turn of a run's sealed rollouts, as JSON Lines. The report goes to stderr."""
-    from rollstitch.cli.chat_files import rollout_summary, whole_output
+    from rollstitch.cli.chat_files import rollout_summary
+    from rollstitch.cli.output import whole_output
     from rollstitch.records import wire
 
     with connected(url, run) as client, whole_output(output, []) as stream:

@@ -1,12 +1,9 @@
-"""What the chat commands read and write. The first bad line ends a command, and its output then never appears."""
+"""What the chat commands read, and what they say of it. The first bad line ends a command."""
 
-import shutil
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from rollstitch.chat.conversation import Conversation, read_at
 from rollstitch.chat.prepare import Report
@@ -54,27 +51,6 @@ class Reading:
 
 def _stem(path: Path) -> str:
     return "stdin" if path == STDIN else Path(path.name.removesuffix(".gz")).stem
-
-
-@contextmanager
-def whole_output(path: Path, inputs: list[Path]) -> Iterator[IO[bytes]]:
-    is_stdout = path == Path("-")
-    if is_stdout or (path.exists() and not path.is_file()):  # a pipe or a device cannot be renamed over
-        with ExitStack() as cleanup:
-            target = sys.stdout.buffer if is_stdout else cleanup.enter_context(path.open("wb"))
-            yield (held := cleanup.enter_context(tempfile.TemporaryFile()))
-            held.seek(0)
-            shutil.copyfileobj(held, target)
-            target.flush()
-        return
-    if path.resolve() in map(Path.resolve, inputs):
-        fail(f"{path} is both read and written; name another --output")
-    if not path.parent.is_dir():
-        fail(f"{path.parent} is not a folder; create it first")
-    with tempfile.TemporaryDirectory(prefix=".examples-", dir=path.resolve().parent) as scratch:
-        with (fresh := Path(scratch, "new")).open("wb") as stream:
-            yield stream
-        fresh.replace(path.resolve())
 
 
 def pack_summary(report: Report) -> str:

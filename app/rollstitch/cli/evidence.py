@@ -112,7 +112,7 @@ def enrich(
 @evidence.command()
 def tables(file: File, horizon: Horizon, output: Output = STANDARD) -> None:
     """Write family by scene, all steps by scene and the risk set, as JSON Lines that each name their table."""
-    from rollstitch.cli.chat_files import whole_output
+    from rollstitch.cli.output import whole_output
     from rollstitch.evidence import tables
     from rollstitch.records import wire
 
@@ -139,7 +139,7 @@ def export(
 @evidence.command()
 def report(file: File, horizon: Horizon, output: Output = STANDARD) -> None:
     """Write one self-contained HTML page."""
-    from rollstitch.cli.chat_files import whole_output
+    from rollstitch.cli.output import whole_output
     from rollstitch.evidence import report
 
     with explained(), whole_output(output, [file]) as stream:
@@ -157,7 +157,7 @@ def _load(path: Path) -> Evidence:
 
 
 def _save(document: Evidence, output: Path, inputs: list[Path]) -> None:
-    from rollstitch.cli.chat_files import whole_output
+    from rollstitch.cli.output import whole_output
 
     with whole_output(output, inputs) as stream:
         stream.write(document.to_bytes())

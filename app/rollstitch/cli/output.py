@@ -1,0 +1,32 @@
+"""A command's output appears whole or not at all, and never in place of its input."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+from rollstitch.cli.terminal import fail
+
+
+@contextmanager
+def whole_output(path: Path, inputs: list[Path]) -> Iterator[IO[bytes]]:
+    is_stdout = path == Path("-")
+    if is_stdout or (path.exists() and not path.is_file()):  # a pipe or a device cannot be renamed over
+        with ExitStack() as cleanup:
+            target = sys.stdout.buffer if is_stdout else cleanup.enter_context(path.open("wb"))
+            yield (held := cleanup.enter_context(tempfile.TemporaryFile()))
+            held.seek(0)
+            shutil.copyfileobj(held, target)
+            target.flush()
+        return
+    if path.resolve() in map(Path.resolve, inputs):
+        fail(f"{path} is both read and written; name another --output")
+    if not path.parent.is_dir():
+        fail(f"{path.parent} is not a folder; create it first")
+    with tempfile.TemporaryDirectory(prefix=".rollstitch-", dir=path.resolve().parent) as scratch:
+        with (fresh := Path(scratch, "new")).open("wb") as stream:
+            yield stream
+        fresh.replace(path.resolve())
