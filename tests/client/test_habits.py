@@ -7,9 +7,9 @@ import sys
 import numpy as np
 import pytest
 
-from rollstitch import Client, NotFound, Unavailable, assemble
+from rollstitch import Capture, Client, NotFound, Rejected, Unavailable, assemble
 from tests.service.wire import A, B, C, chat
-from tests.support import call, trained_tokens
+from tests.support import call, codes, trained_tokens
 
 
 async def test_a_record_is_stored_as_it_was_when_push_was_called(client):
@@ -132,3 +132,32 @@ async def test_assemble_takes_the_numpy_scalars_and_tuples_that_a_client_does(cl
     served, offline = await client.seal("r"), assemble([record])
     assert trained_tokens(served) == trained_tokens(offline) == [2]
     assert served.samples[0].turns == offline.samples[0].turns
+
+
+def test_assemble_checks_a_capture_that_was_changed_after_it_was_made():
+    capture = Capture(**A)
+    assert assemble([capture.model_copy(update={"prompt_token_ids": [7]})]).samples[0].token_ids.tolist() == [7, 3]
+    capture.generation_log_probs = np.array([5], np.float32)
+    assert "call_refused" in codes(assemble([capture]))
+
+
+async def test_a_dumped_capture_is_the_same_record(client):
+    mask = {"ids": [3], "counts": [1]}
+    capture = Capture(**A, sampling_mask=mask, top_logprobs=mask | {"logprobs": [-1.0]}, routed_experts=[[[1]], [[2]]])
+    report = await client.push_many([capture, capture.model_dump()])
+    assert (report.accepted, report.duplicates) == (1, 1)
+
+
+async def test_one_item_in_place_of_a_list_is_not_taken_apart(client):
+    await client.push(call("c1", [1], [2], rollout_id="10"))
+    assert [record.model_call_id for record in (await client.captures("10", call_ids="c1")).records] == ["c1"]
+    assert [trajectory.rollout_id for trajectory in await client.seal_batch("10")] == ["10"]
+    with pytest.raises(Rejected, match=r"it is a list; .* push_many"):
+        await client.push([A])
+
+
+async def test_two_clients_fill_one_rollout(client, server, run):
+    with Client(server.url, run=run) as other:
+        for turn, record in enumerate(chat(8)):
+            await (client.push(record) if turn % 2 else asyncio.to_thread(other.push, record))
+    assert trained_tokens(await client.seal("r")) == list(range(5000, 5008))

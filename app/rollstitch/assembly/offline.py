@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgpack
+from pydantic import BaseModel
 
 from rollstitch.assembly.deliver import Identity, Masked, samples_of, trajectory_of
 from rollstitch.assembly.exclusion import Decode, excluded_calls
@@ -43,6 +44,8 @@ def _as_sent(value: Mapping[str, Any]) -> object:
 
 
 def _read(value: object) -> Record:
+    if isinstance(value, BaseModel):  # assigning to a field, or copying with an update, checks nothing
+        value = wire.stated_fields(value)
     record = read_record(value)
     if isinstance(record, BadRecord) and isinstance(value, Mapping):
         with suppress(TypeError, ValueError, OverflowError):  # it has no wire form, so the first refusal stands

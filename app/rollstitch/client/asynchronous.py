@@ -109,7 +109,7 @@ class AsyncClient(ChatCalls, EvidenceCalls):
 
     async def seal_batch(self, /, rollouts: Iterable[Mapping[str, Any] | str], **view: Any) -> list[Trajectory]:
         """Each rollout is an id, or ``{rollout_id, ...facts}``. Also takes ``advantage`` and ``group_size``."""
-        items = [{"rollout_id": item} if isinstance(item, str) else dict(item) for item in rollouts]
+        items = [{"rollout_id": item} if isinstance(item, str) else dict(item) for item in _listed(rollouts)]
         reply = await self._seal("/v1/batches", view | {"rollouts": items}, [item.get("rollout_id") for item in items])
         return read_reply(Batch, reply).trajectories
 
@@ -143,7 +143,8 @@ class AsyncClient(ChatCalls, EvidenceCalls):
         prompts: Literal["full", "as_sent"] = "full",
     ) -> CapturePage:
         """The stored records. Full prompts repeat the history, so ask for ``as_sent`` to copy a long rollout."""
-        query = {"after": after, "call_ids": None if call_ids is None else ",".join(call_ids), "prompts": prompts}
+        joined = None if call_ids is None else ",".join(_listed(call_ids))
+        query = {"after": after, "call_ids": joined, "prompts": prompts}
         response = await self.connection.send("GET", f"{_path(rollout_id)}/captures", query=query)
         unpacker = msgpack.Unpacker(max_buffer_size=0)
         unpacker.feed(response.content)
@@ -173,6 +174,11 @@ class AsyncClient(ChatCalls, EvidenceCalls):
 
 def _path(rollout_id: str) -> str:
     return f"/v1/rollouts/{checked_id('rollout_id', rollout_id)}"
+
+
+def _listed(items: Iterable[Any]) -> Iterable[Any]:
+    """One id alone would be taken apart, and each of its characters would pass for an id."""
+    return [items] if isinstance(items, str) else items
 
 
 def _as_samples(request: dict[str, Any]) -> dict[str, Any]:

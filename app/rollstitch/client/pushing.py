@@ -13,7 +13,7 @@ from rollstitch.client.compression import Compressor, LeftOut
 from rollstitch.client.connection import Connection
 from rollstitch.client.push_socket import PushSocket
 from rollstitch.records import wire
-from rollstitch.records.errors import Rejected
+from rollstitch.records.errors import Rejected, shown
 from rollstitch.records.replies import IngestReport, Rejection
 
 _REQUEST_BYTES = 8 * 2**20
@@ -33,6 +33,8 @@ class Outgoing:
         self.fault: str | None = None
         self.left_out: LeftOut | None = None
         given = record if type(record) is dict else _as_dict(record)
+        if given is None:
+            self.fault = f"it is {shown(record)}; give push one dict or Capture, and push_many a list of them"
         rollout_id = given.get("rollout_id") if given else None
         self.rollout_id = rollout_id if isinstance(rollout_id, str) else ""
         try:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import PlainValidator, WithJsonSchema
+from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from rollstitch.records import arrays
 from rollstitch.records.arrays import Array, Float32Array, Int32Array
@@ -88,5 +88,6 @@ def _field(*parts: str) -> tuple[PlainValidator, WithJsonSchema]:
 
 
 _HEADS, _MASK = _field("ids", "logprobs", "counts"), _field("ids", "counts")
-Heads = Annotated[Carrier, _HEADS[0], _HEADS[1]]
-SamplingMask = Annotated[Carrier, _MASK[0], _MASK[1]]
+_DUMPED = PlainSerializer(Carrier.to_wire, Any)
+Heads = Annotated[Carrier, _HEADS[0], _DUMPED, _HEADS[1]]
+SamplingMask = Annotated[Carrier, _MASK[0], _DUMPED, _MASK[1]]

@@ -4,10 +4,10 @@ import base64
 import binascii
 import re
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import PlainValidator, WithJsonSchema
+from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from rollstitch.records import arrays
 from rollstitch.records.arrays import Array
@@ -62,5 +62,6 @@ def read_routes(value: object) -> Routes:
 RoutedExperts = Annotated[
     Routes,
     PlainValidator(read_routes),
+    PlainSerializer(Routes.to_wire, Any),
     WithJsonSchema({"anyOf": [arrays.schema("integer", 3, minimum=GAP), {"type": "string", "pattern": "^nrlre1:"}]}),
 ]
