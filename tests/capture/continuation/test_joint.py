@@ -49,6 +49,12 @@ async def test_without_drift_the_prompt_is_the_engines_own_and_a_splice_would_be
     assert await spliced(engine.render, second.request, 1, plain, parent) == plain
 
 
+async def test_a_chat_with_nothing_new_gets_only_the_next_turns_opening(chat):
+    first = await chat.start(**DRIFTING)
+    second = await chat.send(first.messages)
+    assert second.prompt == first.sequence + THEN_MORE[-6:] and (await chat.more(second)).continues(second)
+
+
 async def test_a_stop_string_stays_in_the_prompt_though_the_agent_never_saw_it(chat, stream):
     first = await chat.start("What is the capital of France?", stream=stream, stop=["of Fr"], max_tokens=20)
     second = await chat.more(first)

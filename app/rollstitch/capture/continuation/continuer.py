@@ -11,7 +11,7 @@ from rollstitch.capture.continuation.joint import spliced
 from rollstitch.capture.continuation.lineage import Index, Lineage, Parent
 from rollstitch.capture.continuation.outcomes import NotContinued, Outcome
 from rollstitch.capture.continuation.plan import Plan, max_tokens_of
-from rollstitch.capture.continuation.renderer import TOKEN_ROUTES, Renderer
+from rollstitch.capture.continuation.renderer import TOKEN_ROUTES, Renderer, TokenRoutes
 from rollstitch.capture.recorder import Clients, cannot_record, log
 from rollstitch.records.errors import RollstitchError, Unavailable
 
@@ -40,7 +40,7 @@ class Continuer:
             return Plan(request, Outcome.SIDE_CALL)
         plan = Plan(request, Outcome.FIRST_TURN)
         try:
-            if (reply_at := _last_reply(request)) is None:
+            if (reply_at := _last_reply(request, self._routes)) is None:
                 plan.context = _fingerprints(request, Index())[-1]
             else:
                 await self._continue(plan, address, Renderer(self._engine, scope, self._routes), reply_at)
@@ -75,13 +75,13 @@ class Continuer:
         plan.parent_call_id = call_id
 
 
-def _last_reply(request: Json) -> int | None:
+def _last_reply(request: Json, routes: TokenRoutes) -> int | None:
     try:
         roles = [message["role"] for message in request["messages"]]
-        is_open_ended = roles[-1] == "assistant" or request.get("add_generation_prompt") is False
+        loses_reply = roles[-1] == "assistant" and not routes.keeps_last_reply
     except _MISSHAPEN:
         raise NotContinued(Outcome.UNSUPPORTED_REQUEST) from None
-    if is_open_ended or any(map(request.get, _UNSUPPORTED)):
+    if loses_reply or request.get("add_generation_prompt") is False or any(map(request.get, _UNSUPPORTED)):
         raise NotContinued(Outcome.UNSUPPORTED_REQUEST)
     return max((at for at, role in enumerate(roles) if role == "assistant"), default=None)
 

@@ -22,13 +22,17 @@ class TokenRoutes:
     render: str
     ids_field: str  # of the render route's reply
     as_prompt: Callable[[list[int]], Json]  # the fields that make the chat route take ids in place of its rendering
+    keeps_last_reply: bool  # a chat that ends with a reply is rendered with it as an assistant's turn
 
 
 TOKEN_ROUTES = {
     "vllm": TokenRoutes(
-        "/v1/chat/completions/render", "token_ids", lambda ids: {"kv_transfer_params": {"prompt_token_ids": ids}}
+        "/v1/chat/completions/render",
+        "token_ids",
+        lambda ids: {"kv_transfer_params": {"prompt_token_ids": ids}},
+        keeps_last_reply=True,
     ),
-    "sglang": TokenRoutes("/v1/tokenize", "tokens", lambda ids: {"input_ids": ids}),
+    "sglang": TokenRoutes("/v1/tokenize", "tokens", lambda ids: {"input_ids": ids}, keeps_last_reply=False),
 }
 # The engine would refuse a probe that leaves no room for the agent's reply.
 _NOT_RENDERED = ("stream", "stream_options", "max_tokens", "max_completion_tokens", "min_tokens")

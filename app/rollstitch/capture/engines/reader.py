@@ -12,7 +12,7 @@ from rollstitch.capture.engines.sse import DONE, EventSplitter
 from rollstitch.capture.engines.vllm import VllmReply
 from rollstitch.records.capture import Capture
 from rollstitch.records.errors import Invalid, shown, validated
-from rollstitch.records.framing import Unreadable, parse_json
+from rollstitch.records.parsing import Unreadable, parse_json
 
 Engine = Literal["vllm", "sglang", "llama.cpp"]
 _REPLIES: dict[str, type[Reply]] = {"vllm": VllmReply, "sglang": SglangReply, "llama.cpp": LlamaCppReply}
