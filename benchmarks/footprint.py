@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from rollstitch.store.sqlite import FILE_NAME
+from rollstitch.store.sqlite_file import FILE_NAME
 
 
 @contextmanager

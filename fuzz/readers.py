@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from rollstitch.records import arrays, log, wire
 from rollstitch.records.capture import Capture, read_record
 from rollstitch.records.errors import Invalid
-from rollstitch.records.framing import Unreadable, framer_for, parse_document
+from rollstitch.records.framing import framer_for
+from rollstitch.records.parsing import Unreadable, parse_document
 from rollstitch.records.routes import read_routes
 
 EXAMPLES_A_ROUND = 100

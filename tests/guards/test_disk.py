@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.footprint import used_bytes
 from rollstitch.service.head import Head
-from rollstitch.store.sqlite import FILE_NAME
+from rollstitch.store.sqlite_file import FILE_NAME
 from tests.guards.waiting import status_of, until
 from tests.service.wire import MSGPACK, NDJSON, A, B, get, packed_array, problem, push, retire, seal, send, verdict
 

@@ -4,7 +4,7 @@ import time
 from contextlib import closing, contextmanager
 
 from rollstitch import AsyncClient
-from rollstitch.store.sqlite import FILE_NAME
+from rollstitch.store.sqlite_file import FILE_NAME
 from tests.guards.waiting import metric, until
 from tests.service.wire import NDJSON, A, B, encoded, outcome, problem, push, seal, send, verdict
 from tests.support import trained_tokens

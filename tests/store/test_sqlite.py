@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 
 from rollstitch.store.protocol import FORMAT_VERSION, UnusableStore
-from rollstitch.store.sqlite import FILE_NAME, SqliteStore
+from rollstitch.store.sqlite import SqliteStore
+from rollstitch.store.sqlite_file import FILE_NAME
 
 
 def test_a_store_of_a_newer_format_is_refused(tmp_path):

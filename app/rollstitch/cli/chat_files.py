@@ -10,7 +10,7 @@ from rollstitch.chat.prepare import Report
 from rollstitch.chat.requests import RolloutReport
 from rollstitch.cli.lines import STDIN, open_lines, progress_bar, total_size
 from rollstitch.cli.terminal import fail
-from rollstitch.records.framing import Unreadable
+from rollstitch.records.parsing import Unreadable
 
 _BYTES_A_REDRAW = 2**18
 _TOO_LARGE = "too large to read at once; write one conversation a line, as `jq -c '.[]'` does for a list"

@@ -176,7 +176,7 @@ def _summary(document: Evidence) -> str:
 
 def _rows(path: Path, cleanup: ExitStack) -> Iterator[tuple[str, Any]]:
     from rollstitch.cli.lines import open_lines
-    from rollstitch.records.framing import Unreadable
+    from rollstitch.records.parsing import Unreadable
 
     for place, value, _ in open_lines(path, cleanup).values:
         if isinstance(value, Unreadable):

@@ -12,7 +12,7 @@ from rollstitch.records.arrays import Array, TokenIds
 from rollstitch.records.carrier import Heads, SamplingMask
 from rollstitch.records.errors import Invalid, validated
 from rollstitch.records.fields import FEW_FIELDS, STRICT, Id, JsonObject, Label, Listed, Natural, StrictModel, is_id
-from rollstitch.records.framing import Unreadable
+from rollstitch.records.parsing import Unreadable
 from rollstitch.records.routes import RoutedExperts
 
 HIGHEST_LOGPROB = 1e-3

@@ -9,7 +9,6 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
-   
     Field,
     StringConstraints,
     model_validator,

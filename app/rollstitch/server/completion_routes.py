@@ -14,7 +14,7 @@ from rollstitch.records.arrays import TokenIds
 from rollstitch.records.capture import Media
 from rollstitch.records.errors import Invalid, validated
 from rollstitch.records.fields import Id, JsonObject, Label, Natural, StrictModel, is_id
-from rollstitch.records.framing import Unreadable
+from rollstitch.records.parsing import Unreadable
 from rollstitch.records.replies import IngestReport
 from rollstitch.server.access import PUSH
 from rollstitch.server.exchange import Exchange

@@ -11,7 +11,7 @@ from rollstitch.evidence.page import POLICY
 from rollstitch.evidence.requests import Combination, Enrichment, Extraction, TableExport, Tabulation, Verification
 from rollstitch.evidence.schema import EvidenceDocument
 from rollstitch.records import wire
-from rollstitch.records.framing import parse_document
+from rollstitch.records.parsing import parse_document
 from rollstitch.server import body
 from rollstitch.server.access import READ
 from rollstitch.server.exchange import Exchange

@@ -11,7 +11,7 @@ from starlette.responses import Response, StreamingResponse
 from rollstitch.records import wire
 from rollstitch.records.errors import Invalid, Model, validated
 from rollstitch.records.fields import DEFAULT_RUN, checked_id
-from rollstitch.records.framing import parse_document
+from rollstitch.records.parsing import parse_document
 from rollstitch.records.wire import Chunk
 from rollstitch.server import body, negotiation
 from rollstitch.server.settings import MIB, Settings

@@ -5,6 +5,7 @@ import time
 from rollstitch.records.arrays import LARGEST_ID
 from rollstitch.records.capture import BadRecord, Record
 from rollstitch.records.errors import Conflict, Invalid, RollstitchError
+from rollstitch.records.log import Note
 from rollstitch.records.replies import Opened
 from rollstitch.records.requests import Opening, Retirement, stated_facts
 from rollstitch.service.head import Head
@@ -50,8 +51,14 @@ def ingest(limits: Limits, records: list[Record], rollout: Rollout) -> list[bool
             outcomes.append(refusal.with_traceback(None))
     if rollout.ledger.frozen and len(rollout.ledger.entries) > length:
         # A loss or a conflict has landed after the seal, so whoever holds the old version must not retire it.
-        rollout.existing().version += 1
-        publish(rollout)
+        head, landed = rollout.existing(), rollout.ledger.entries[length:]
+        head.version += 1
+        rollout.save_head()
+        # A rerun under the same ids conflicts at every call, and judging it again at each would be quadratic.
+        if "conflicting_capture" not in head.mask_codes or any(
+            isinstance(e, Note) and e.kind == "lost" for e in landed
+        ):
+            publish(rollout)
     return outcomes
 
 

@@ -1,20 +1,14 @@
 """The embedded store: one SQLite file in WAL mode. A batch of changes is one transaction and one sync."""
 
 import sqlite3
-import threading
 import time
-import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
-from rollstitch.records.errors import Unavailable
 from rollstitch.store.protocol import (
     ACTIVITY_MINUTES,
-    FORMAT_VERSION,
     Change,
     Found,
     Key,
@@ -22,114 +16,37 @@ from rollstitch.store.protocol import (
     Scan,
     Seen,
     Stored,
-    StoreFull,
-    UnusableStore,
-    check_format,
     joined_labels,
 )
+from rollstitch.store.sqlite_file import SqliteFile
 
-FILE_NAME = "rollstitch.sqlite3"
-_SCHEMA = (
-    "CREATE TABLE meta (name TEXT PRIMARY KEY, value)",
-    """CREATE TABLE rollouts (
-        epoch INTEGER PRIMARY KEY, run TEXT NOT NULL, rollout_id TEXT NOT NULL, revision INTEGER NOT NULL,
-        length INTEGER NOT NULL, opened INTEGER NOT NULL, labels TEXT NOT NULL, head BLOB NOT NULL,
-        UNIQUE (run, rollout_id))""",
-    "CREATE INDEX rollouts_by_time ON rollouts (run, opened)",
-    # Rows are appended in arrival order, which keeps pages full. An entry precedes its payload, so it reads alone.
-    """CREATE TABLE log (
-        epoch INTEGER NOT NULL, position INTEGER NOT NULL, entry BLOB NOT NULL, payload BLOB,
-        UNIQUE (epoch, position))""",
-    "CREATE TABLE records (epoch INTEGER PRIMARY KEY, record BLOB NOT NULL)",
-    # Minute 0 holds the totals.
-    """CREATE TABLE counters (
-        minute INTEGER, run TEXT, name TEXT, amount INTEGER NOT NULL, PRIMARY KEY (minute, run, name)) WITHOUT ROWID""",
-)
 _FOUND = "SELECT opened, rollout_id, head, {record} FROM rollouts WHERE run = ?"
 _RECORD = "(SELECT record FROM records WHERE records.epoch = rollouts.epoch)"
-_BUSY_SECONDS = 30
-# A quota or a limit on file size shows as a failed write.
-_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 
 class SqliteStore:
     def __init__(self, directory: Path) -> None:
-        self._path = directory / FILE_NAME
-        self._lock = threading.Lock()
+        self._file = SqliteFile(directory)
+        self.store_id = self._file.store_id
         self._pruned_in = 0
-        self._readers: SimpleQueue[sqlite3.Connection] = SimpleQueue()
-        try:
-            directory.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self._writer = self._connect()
-            self.store_id = self._prepare()
-        except (OSError, sqlite3.Error) as error:
-            raise UnusableStore(f"cannot open the store at {directory} ({error}); name a writable folder") from None
-
-    def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
-        connection.execute("PRAGMA synchronous = FULL")
-        connection.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
-        return connection
-
-    def _prepare(self) -> str:
-        db = self._writer
-        check_format(db.execute("PRAGMA user_version").fetchone()[0], str(self._path))
-        db.execute("PRAGMA page_size = 8192")
-        _switch_to_wal(db)
-        db.execute("PRAGMA wal_autocheckpoint = 4096")
-        db.execute("PRAGMA journal_size_limit = 67108864")
-        db.execute("PRAGMA cache_size = -32768")
-        db.execute("PRAGMA secure_delete = OFF")  # some builds overwrite freed pages, which doubles a retire's writes
-        with db:
-            db.execute("BEGIN IMMEDIATE")
-            if not db.execute("PRAGMA user_version").fetchone()[0]:
-                for statement in _SCHEMA:
-                    db.execute(statement)
-                db.execute("INSERT INTO meta VALUES ('store_id', ?), ('probes', 0)", [uuid.uuid4().hex])
-                db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-        return str(db.execute("SELECT value FROM meta WHERE name = 'store_id'").fetchone()[0])
-
-    @contextmanager
-    def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
-        try:
-            with self._lock, self._writer as db:
-                db.execute(begin)
-                yield db
-        except sqlite3.Error as error:
-            raise _failure(error) from error
-
-    @contextmanager
-    def _reader(self) -> Iterator[sqlite3.Connection]:
-        """A connection of its own, so that a long read never holds up a commit."""
-        try:
-            try:
-                db = self._readers.get_nowait()
-            except Empty:
-                db = self._connect()
-            try:
-                yield db
-            finally:
-                self._readers.put(db)
-        except sqlite3.Error as error:
-            raise _failure(error) from error
 
     def read(self, wanted: Mapping[Key, Seen]) -> list[Stored | None]:
-        with self._transaction("BEGIN") as db:
+        with self._file.transaction("BEGIN") as db:
             return [_read_one(db, key, seen) for key, seen in wanted.items()]
 
     def payloads(self, wanted: Sequence[LogPlaces]) -> list[list[bytes | None]]:
         query = "SELECT payload FROM json_each(?) AS wanted LEFT JOIN log ON epoch = ? AND position = wanted.value"
-        with self._reader() as db, db:
+        with self._file.reader() as db, db:
             db.execute("BEGIN")  # one read lock for them all
             return [[row[0] for row in db.execute(query, (str(list(indexes)), epoch))] for _, epoch, indexes in wanted]
 
     def record(self, key: Key) -> Found | None:
-        with self._reader() as db:
+        with self._file.reader() as db:
             row = db.execute(_FOUND.format(record=_RECORD) + " AND rollout_id = ?", key).fetchone()
         return Found(*row) if row else None
 
     def commit(self, changes: Sequence[Change]) -> list[bool]:
-        with self._transaction("BEGIN IMMEDIATE") as db:
+        with self._file.transaction("BEGIN IMMEDIATE") as db:
             applied = [_apply_to_head(db, change) for change in changes]
             rows = [
                 (change.epoch, index, *row)
@@ -166,54 +83,32 @@ class SqliteStore:
             query += f" AND (+opened, rollout_id) {'<' if scan.newest_first else '>'} (?, ?)"
             values += scan.after
         query += " ORDER BY opened DESC, rollout_id DESC" if scan.newest_first else " ORDER BY opened, rollout_id"
-        with self._reader() as db:
+        with self._file.reader() as db:
             rows = db.execute(query + " LIMIT ?", [scan.run, since, until, *values, scan.limit]).fetchall()
         return [Found(*row) for row in rows]
 
     def runs(self) -> dict[str, int]:
-        with self._reader() as db:
+        with self._file.reader() as db:
             return dict(db.execute("SELECT run, count(*) FROM rollouts GROUP BY run").fetchall())
 
     def totals(self, run: str) -> dict[str, int]:
-        with self._reader() as db:
+        with self._file.reader() as db:
             return dict(db.execute("SELECT name, amount FROM counters WHERE minute = 0 AND run = ? AND amount", [run]))
 
     def activity(self, run: str, since_minute: int) -> dict[tuple[int, str], int]:
         query = "SELECT minute, name, amount FROM counters WHERE minute >= max(?, 1) AND run = ? AND amount"
-        with self._reader() as db:
+        with self._file.reader() as db:
             return {(minute, name): amount for minute, name, amount in db.execute(query, (since_minute, run))}
 
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self._path.parent.glob(f"{FILE_NAME}*"))
+        return self._file.size()
 
     def probe(self) -> None:
-        with self._transaction("BEGIN IMMEDIATE") as db:
+        with self._file.transaction("BEGIN IMMEDIATE") as db:
             db.execute("UPDATE meta SET value = value + 1 WHERE name = 'probes'")
 
     def close(self) -> None:
-        while not self._readers.empty():
-            self._readers.get().close()
-        with self._lock:
-            self._writer.close()
-
-
-def _switch_to_wal(db: sqlite3.Connection) -> None:
-    """The one statement that does not wait for a server which is starting beside this one."""
-    deadline = time.monotonic() + _BUSY_SECONDS
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
-
-
-def _failure(error: sqlite3.Error) -> Unavailable:
-    if getattr(error, "sqlite_errorcode", None) in _NO_ROOM:
-        return StoreFull()
-    return Unavailable("store_unavailable", f"the store failed ({error}); send this again")
+        self._file.close()
 
 
 def _read_one(db: sqlite3.Connection, key: Key, seen: Seen) -> Stored | None:
