@@ -68,9 +68,8 @@ class Connection:
         **options: Any,
     ) -> httpx.Response:
         params = {name: value for name, value in (query or {}).items() if value is not None}
-        return await self._send(
-            method, httpx.URL(self.url + path, params={"run": self.run} | params), content, **options
-        )
+        url = httpx.URL(f"{self.url}{path}?run={self.run}")  # ids need no escaping
+        return await self._send(method, url.copy_merge_params(params) if params else url, content, **options)
 
     async def _send(
         self,

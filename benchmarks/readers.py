@@ -1,4 +1,4 @@
-"""Times the vLLM reader against one JSON parse of the same reply: ``python -m tests.engines.speed``."""
+"""Times the vLLM reader against one JSON parse of the same reply: ``python -m benchmarks.readers``."""
 
 import random
 import time

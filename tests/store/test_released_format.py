@@ -1,0 +1,40 @@
+"""A store written in a released format opens whole. Never write its file again: add a migration instead."""
+
+import gzip
+from pathlib import Path
+
+from rollstitch import Client, assemble
+from rollstitch.records import wire
+from rollstitch.store.sqlite_file import FILE_NAME
+from tests.store.format_1 import chain
+from tests.support import call, codes, trained_tokens
+
+WRITTEN = Path(__file__).parents[1] / "data" / "store-format-1.sqlite3.gz"
+
+
+def test_a_store_of_format_1_opens_whole(start_server, tmp_path):
+    (tmp_path / FILE_NAME).write_bytes(gzip.decompress(WRITTEN.read_bytes()))
+    with Client(start_server(tmp_path).url) as client:
+        sealed = client.trajectory("sealed")
+        assert wire.dumps(sealed.samples) == wire.dumps(assemble(chain("sealed"), reward=0.5).samples)
+        assert sealed.samples[0].routed_experts.tolist() == [[[1, 300]], [[2, 3]], [[4, 5]]]
+        assert client.captures("sealed").records[2].generation_log_probs.tolist() == [-0.1]
+
+        retired = client.rollout("retired")
+        assert (retired.state, retired.reward, [each.disposition for each in retired.calls]) == (
+            "retired",
+            0.5,
+            ["trained"] * 2,
+        )
+        assert client.push_many(chain("retired") + chain("sealed")).duplicates == 6
+
+        masked = client.rollout("r")
+        assert codes(masked) == ["call_lost", "call_refused", "conflicting_capture", "multiple_roots"]
+        assert ([each.position for each in masked.breaks], len(masked.refusals)) == ([2], 1)
+        assert [each.rollout_id for each in client.rollouts(task_id="t", masked=False).rollouts] == [
+            "sealed",
+            "retired",
+        ]
+
+        client.push(call("a", [1], [2], rollout_id="open"))
+        assert trained_tokens(client.seal("open")) == [2, 4]
