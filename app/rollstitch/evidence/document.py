@@ -17,6 +17,7 @@ from rollstitch.evidence.schema import EvidenceBody, EvidenceDocument, Stratum
 from rollstitch.records.errors import Conflict, Invalid
 
 _IDENTITY = attrgetter("identity")
+_MOST_FAULTS_READ = 1000  # reading one makes objects of them all
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +65,8 @@ class Evidence:
         try:
             document = _schema().validate_json(data)
         except ValidationError as error:
+            if (count := error.error_count()) > _MOST_FAULTS_READ:
+                refuse(f"it has {count} fields that do not fit the evidence schema")
             fault = error.errors(include_url=False, include_input=False)[0]
             place = ".".join(str(part)[:80] for part in fault["loc"]) or "the document"
             if place == "evidence.schema_version":

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain
 from typing import Any, NoReturn
 
@@ -12,10 +13,11 @@ from rollstitch.evidence import requests, schema
 from rollstitch.evidence.canonical import standard
 from rollstitch.evidence.document import Evidence
 from rollstitch.evidence.reading import scene_id
-from rollstitch.evidence.schema import QUALIFIERS, Grains, Stratum, from_cells, length, parts
-from rollstitch.records.errors import Conflict, Invalid, shown, validated
+from rollstitch.evidence.schema import MOST_CHARACTERS, QUALIFIERS, Grains, Stratum, from_cells, length, parts
+from rollstitch.records.errors import Conflict, Invalid, TooLarge, shown, validated
 
 Key = tuple[Any, ...]
+Match = tuple[Any, Any, str | None]  # a target, the row that joins it, and the row's attributes as JSON
 Placed = Iterable[tuple[str, Any]]  # rows, each after the words that name it in an error
 
 
@@ -83,6 +85,7 @@ def enrich_placed(evidence: Evidence, analysis_provenance: Any, placed: Mapping[
         given = f"{shown(min(placed.keys() - JOINS.keys()))} cannot be attached" if placed else "nothing is attached"
         raise Invalid("invalid_request", f"{given}; give any of {', '.join(JOINS)}")
     strata = list(evidence.strata)
+    _require_few_copies("analysis_provenance", len(provenance) * (len(strata) - 1))
     for kind, rows in placed.items():
         joined = _join(JOINS[kind], evidence.strata, rows)
         if kind == "model_states" and (absent := [s for at, s in enumerate(strata) if at not in joined]):
@@ -95,14 +98,23 @@ def enrich_placed(evidence: Evidence, analysis_provenance: Any, placed: Mapping[
     return Evidence.of(strata)
 
 
-def _join(join: _Join, strata: tuple[Stratum, ...], rows: Placed) -> dict[int, list[tuple[Any, Any]]]:
-    """By stratum: each target with the row that joins it."""
+def _join(join: _Join, strata: tuple[Stratum, ...], rows: Placed) -> dict[int, list[Match]]:
+    """The matches in each stratum."""
     index: dict[Key, dict[int, list[Any]]] = {}
     for at, stratum in enumerate(strata):
         for key, target in join.targets(stratum.tables):
             index.setdefault(key, {}).setdefault(at, []).append(target)
-    joined: dict[int, list[tuple[Any, Any]]] = defaultdict(list)
+
+    @cache
+    def strata_by(names: tuple[str, ...]) -> dict[Key, set[int]]:
+        groups = defaultdict(set)
+        for at, stratum in enumerate(strata):
+            groups[tuple(getattr(stratum, name) for name in names)].add(at)
+        return groups
+
+    joined: dict[int, list[Match]] = defaultdict(list)
     seen: dict[Key, str] = {}
+    copied = 0
     for place, value in rows:
         try:
             row = validated(join.model, value)
@@ -110,7 +122,7 @@ def _join(join: _Join, strata: tuple[Stratum, ...], rows: Placed) -> dict[int, l
             raise Invalid(error.code, f"{place}: {error.detail}") from None
         key = tuple(getattr(row, name) for name in join.on)
         stated = {name: cell for name in QUALIFIERS if (cell := getattr(row, name, None)) is not None}
-        found = [at for at in index.get(key, ()) if all(getattr(strata[at], n) == cell for n, cell in stated.items())]
+        found = sorted(index.get(key, {}).keys() & strata_by(tuple(stated)).get(tuple(stated.values()), set()))
         if not found:
             words = (stated | dict(zip(join.on, key, strict=True))).items()
             named = ", ".join(f"{name} {shown(cell)}" for name, cell in words if cell is not None)
@@ -122,21 +134,30 @@ def _join(join: _Join, strata: tuple[Stratum, ...], rows: Placed) -> dict[int, l
         if identity in seen:
             _refuse(place, f"it has the same key as {seen[identity]}; keep one of them")
         seen[identity] = place
+        attributes = None if row.attributes is None else _json(row.attributes)
+        copied += len(attributes or "") * (sum(len(index[key][at]) for at in found) - 1)
+        _require_few_copies(f"{place}: attributes", copied)
         for at in found:
-            joined[at] += [(target, row) for target in index[key][at]]
+            joined[at] += [(target, row, attributes) for target in index[key][at]]
     return joined
 
 
-def _table(join: _Join, tables: Grains, matches: list[tuple[Any, Any]]) -> Any:
+def _require_few_copies(field: str, characters: int) -> None:
+    if characters > MOST_CHARACTERS:
+        detail = f"{field} is copied to all that it joins, which takes over {MOST_CHARACTERS} characters; shorten it"
+        raise TooLarge("too_large", detail)
+
+
+def _table(join: _Join, tables: Grains, matches: list[Match]) -> Any:
     scenes = {name: row for row, name in enumerate(tables.scenes.scene_id)}
     rows = []
-    for target, row in matches:
+    for target, row, attributes in matches:
         cells = [getattr(row, name) for name in join.values]
         if join.on:
             cells.insert(0, target)
         elif join.table is schema.Dispositions:  # the one outer join: a task is kept, extracted or not
             cells.insert(1, scenes.get(scene_id(row.task_id)))
-        rows.append([*cells, None if row.attributes is None else _json(row.attributes)])
+        rows.append([*cells, attributes])
     rows.sort(key=lambda cells: [(cell is not None, cell) for cell in cells])
     return from_cells(join.table, list(chain.from_iterable(rows)))
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from rollstitch.evidence.canonical import cell_types
 from rollstitch.evidence.document import Evidence
-from rollstitch.evidence.schema import QUALIFIERS, REFERENCES, Criteria, Grains, Stratum, length, parts
-from rollstitch.records.errors import Invalid, shown
+from rollstitch.evidence.schema import MOST_CHARACTERS, QUALIFIERS, REFERENCES, Criteria, Grains, Stratum, length, parts
+from rollstitch.records.errors import Invalid, TooLarge, shown
 
 STORED_TABLES = ("strata", *Grains.__annotations__)
 _OWN_IDS = {"states": "state_id", "candidates": "candidate_id", "chains": "chain_id"}
@@ -25,6 +25,15 @@ class Table:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         return (dict(zip(self.columns, cells, strict=True)) for cells in zip(*self.columns.values(), strict=True))
+
+
+def sendable(table: Table) -> Table:
+    """Rows share their texts here but not once written, so a small document can make a very large reply."""
+    texts = chain.from_iterable(cells for name, cells in table.columns.items() if table.types[name] is str)
+    if (size := sum(map(len, filter(None, texts)))) > MOST_CHARACTERS:
+        detail = f"the table would hold {size} characters, past the limit of {MOST_CHARACTERS}"
+        raise TooLarge("too_large", f"{detail}; lower horizon, or use rollstitch evidence export")
+    return table
 
 
 def flat_table(evidence: Evidence, name: str) -> Table:

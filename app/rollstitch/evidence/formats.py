@@ -9,12 +9,13 @@ import orjson
 
 from rollstitch.evidence.analysis import COMPUTED_TABLES, tables
 from rollstitch.evidence.document import Evidence
-from rollstitch.evidence.flat import STORED_TABLES, Table, flat_table
+from rollstitch.evidence.flat import STORED_TABLES, Table, flat_table, sendable
 from rollstitch.evidence.requests import TableExport
 from rollstitch.records.errors import Invalid, shown
 
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _SQL_TYPES = {str: "VARCHAR", int: "BIGINT", float: "DOUBLE", bool: "BOOLEAN"}
+_ROW_BYTES = 2**24  # DuckDB refuses a longer row, unless it is told of it
 _OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
 
 
@@ -41,10 +42,12 @@ def export(
 
 def table_file(request: TableExport) -> bytes:
     if request.table not in COMPUTED_TABLES:
-        return _WRITERS[request.format](flat_table(request.evidence, request.table))
-    if request.horizon is None:
+        table = flat_table(request.evidence, request.table)
+    elif request.horizon is None:
         raise Invalid("invalid_request", f"table {request.table} is computed to a horizon; add horizon")
-    return _WRITERS[request.format](tables(request.evidence, request.horizon)[request.table])
+    else:
+        table = tables(request.evidence, request.horizon)[request.table]
+    return _WRITERS[request.format](sendable(table))
 
 
 def _csv(table: Table) -> bytes:
@@ -72,9 +75,11 @@ def _parquet(table: Table) -> bytes:
     with tempfile.TemporaryDirectory() as scratch, duckdb.connect(config=_OFFLINE) as database:
         rows, target = Path(scratch, "rows.jsonl"), Path(scratch, "table.parquet")
         with rows.open("wb") as stream:
-            stream.writelines(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in table.rows())
+            lines = (orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in table.rows())
+            longest = max(_ROW_BYTES, max(map(stream.write, lines), default=0))
         columns = {name: _SQL_TYPES[kind] for name, kind in table.types.items()}
-        database.read_json(str(rows), columns=columns, format="newline_delimited").write_parquet(str(target))
+        read = database.read_json(str(rows), columns=columns, format="newline_delimited", maximum_object_size=longest)
+        read.write_parquet(str(target))
         return target.read_bytes()
 
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema
 from rollstitch.evidence.document import Evidence
 from rollstitch.evidence.schema import Count
 from rollstitch.records.errors import Invalid
-from rollstitch.records.fields import Id, JsonObject, Label, StrictModel
+from rollstitch.records.fields import Id, JsonObject, Label, Listed, StrictModel
 
 Name = Annotated[Label, Field(min_length=1)]
 Horizon = Annotated[int, Field(ge=1, le=100_000)]
@@ -103,15 +103,15 @@ class Analysis(StrictModel):
 
 class Enrichment(Analysis):
     evidence: Verified
-    root_rows: list[RootRow] | None = None
-    model_states: list[ModelState] | None = None
-    dispositions: list[TaskDisposition] | None = None
-    timings: list[Timing] | None = None
-    nominations: list[Nomination] | None = None
+    root_rows: Listed[RootRow] | None = None
+    model_states: Listed[ModelState] | None = None
+    dispositions: Listed[TaskDisposition] | None = None
+    timings: Listed[Timing] | None = None
+    nominations: Listed[Nomination] | None = None
 
 
 class Combination(StrictModel):
-    evidence: Annotated[list[Verified], Field(min_length=1)]
+    evidence: Annotated[Listed[Verified], Field(min_length=1)]
 
 
 class Tabulation(StrictModel):

@@ -16,7 +16,9 @@ Cell = TypeVar("Cell")
 Kind = TypeVar("Kind")
 Column = Annotated[tuple[Cell, ...], FailFast()]
 LARGEST_COUNT = 2**53 - 1  # every JSON reader holds it exactly
+MOST_CHARACTERS = 2**28  # of text that a request has copied onto many rows
 Count = Annotated[int, Field(ge=0, le=LARGEST_COUNT)]
+Prefix = Annotated[str, Field(max_length=1024)]  # an id that the ids of many other rows start with
 Ending = Literal["finished", "truncated", "masked", "quarantined"]
 QUALIFIERS = ("store_id", "run", "cohort_label", "stage")
 # A column of one of these names holds row numbers of that table.
@@ -31,12 +33,12 @@ REFERENCES = {
 
 @dataclass(frozen=True, slots=True)
 class Scenes:
-    scene_id: Column[str]
+    scene_id: Column[Prefix]
 
 
 @dataclass(frozen=True, slots=True)
 class Rollouts:
-    rollout_id: Column[str]
+    rollout_id: Column[Prefix]
     scene: Column[Count]
     attempt: Column[Count]
     task_id: Column[str | None]

@@ -6,6 +6,7 @@ from typing import Any
 from starlette.responses import Response
 
 from rollstitch.evidence import Evidence, combine, enrich, report, tables
+from rollstitch.evidence.flat import sendable
 from rollstitch.evidence.formats import table_file
 from rollstitch.evidence.page import POLICY
 from rollstitch.evidence.requests import Combination, Enrichment, Extraction, TableExport, Tabulation, Verification
@@ -63,9 +64,12 @@ async def enrich_evidence(exchange: Exchange) -> Response:
 async def evidence_tables(exchange: Exchange) -> Response:
     """Family by scene, all steps by scene and the risk set, each as its columns."""
     request = await exchange.document(Tabulation)
-    return await exchange.stream(
-        lambda: {name: dict(table.columns) for name, table in tables(request.evidence, request.horizon).items()}
-    )
+
+    def columns() -> dict[str, Any]:
+        found = tables(request.evidence, request.horizon)
+        return {name: dict(sendable(table).columns) for name, table in found.items()}
+
+    return await exchange.stream(columns)
 
 
 @routes.add("POST", "/v1/evidence/export", READ, body=TableExport, reply=bytes, gives=_FILE)
