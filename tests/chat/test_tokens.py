@@ -141,3 +141,16 @@ def test_the_text_that_is_tokenized_grows_linearly_with_the_turns(tokenizer):
         return sum(map(len, examples.plan([read_conversation(row)]).texts))
 
     assert characters(10_000) < 11 * characters(1000)
+
+
+def test_a_prefix_tokenizes_no_message_that_has_left_the_window(tokenizer):
+    asked = []
+
+    class Watched(TextEncoder):
+        def encode(self, texts):
+            asked.extend(texts)
+            return super().encode(texts)
+
+    encoder = ExampleEncoder(Watched(tokenizer, [START, END]), Rendering(keep_messages=1), 100)
+    encoder.prefix(read_conversation({"turns": [user("gone"), assistant("gone", "noted"), user("kept")]}))
+    assert [word in "".join(asked) for word in ("gone", "noted", "kept")] == [False, True, True]

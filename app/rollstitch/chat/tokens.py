@@ -48,9 +48,11 @@ class ExampleEncoder:
     def prefix(self, conversation: Conversation) -> list[int]:
         """The prompt for the turn that follows the conversation, as a pack would hold it."""
         turn = len(conversation.roles)
+        # What has left the window is not tokenized, so the work is bounded by the prefix.
+        ((start, _, _),) = views(conversation, [turn], self._rendering.keep_messages)
         continued = conversation._replace(
             roles=[*conversation.roles, "assistant"],
-            contents=[*conversation.contents, ""],
+            contents=[*[""] * start, *conversation.contents[start:], ""],
             notes=[*conversation.notes, []],
             taught=[turn],
         )
