@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import re
 import signal
 
 import httpx
@@ -10,8 +11,10 @@ import pytest
 from starlette.responses import Response
 
 from rollstitch import AsyncClient
+from rollstitch.capture.middleware import CaptureMiddleware
 from tests.capture.fake_vllm import recorded
 from tests.capture.support import (
+    AUTHORIZED,
     CHAT,
     ProxyProcess,
     agent_at,
@@ -53,6 +56,39 @@ async def test_after_an_error_event_no_choice_finishes(agent, engine, client):
         async for chunk in await agent.chat.completions.create(**CHAT, n=2, stream=True):
             finished += filter(None, [choice.finish_reason for choice in chunk.choices])
     assert finished == []
+    assert dispositions(await client.seal("r")) == ["cancelled"]
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+async def test_a_choice_that_fails_takes_the_others_with_it(rollout_url, engine, client, stream, failing):
+    def with_a_failure(events):
+        ends = [choice for event in events for choice in event["choices"] if choice.get("finish_reason")]
+        ends[failing]["finish_reason"] = "error"
+        return events
+
+    engine.recording, engine.edit = "chat-n2", with_a_failure
+    response = await post(f"{rollout_url}/v1/chat/completions", CHAT | {"n": 2, "stream": stream})
+    assert "error" in response.text
+    assert set(re.findall(r'"finish_reason":"(\w+)"', response.text)) <= {"error"}
+    assert dispositions(await client.seal("r")) == ["cancelled"]
+
+
+async def test_an_unreadable_event_keeps_its_place_in_the_stream(rollout_url, engine):
+    events = [b'{"choices":[{"index":0,"delta":{"content":"a"},"score":%b}]}' % each for each in (b"1", b"NaN", b"3")]
+    body = b"".join(b"data: %b\n\n" % event for event in events)
+    engine.response = Response(body, media_type="text/event-stream")
+    assert (await post(f"{rollout_url}/v1/chat/completions", CHAT | {"stream": True})).content == body
+
+
+async def test_a_call_that_its_server_cancels_does_not_mask(server, engine, client, run):
+    middleware, engine.pause_at = CaptureMiddleware(engine, url=server.url, run=run), 3
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(middleware), headers=AUTHORIZED) as http:
+        request = CHAT | {"stream": True}
+        call = asyncio.create_task(http.post("http://engine/rollouts/r/v1/chat/completions", json=request))
+        await engine.paused.wait()
+        call.cancel()
+        await asyncio.wait([call])
+    await middleware.close()
     assert dispositions(await client.seal("r")) == ["cancelled"]
 
 

@@ -51,6 +51,13 @@ async def test_heads_and_routes_are_asked_for_unstreamed(sglang, engine, client)
     assert sample.turns[0].logprobs_mode == "processed"
 
 
+async def test_generate_is_captured_when_it_is_put(sglang, engine, client):
+    engine.response = JSONResponse(chunk() | {"prompt_token_ids": PROMPT})
+    async with sglang() as url:
+        parsed(await post(f"{url}/rollouts/r/generate", {"text": "hi"}, method="PUT"))
+    assert trained_tokens(await client.seal("r")) == IDS
+
+
 async def test_generate_gives_only_the_logprobs_that_were_asked_for(sglang, engine, client):
     engine.response = event_stream([chunk(0, 2, None) | {"prompt_token_ids": PROMPT}, chunk()])
     request = {"text": "hi", "stream": True}

@@ -46,6 +46,10 @@ class Call:
         try:
             try:
                 await engine(scope, self._to_engine, self._from_engine)
+            except asyncio.CancelledError:
+                if self._was_read and self._refusal is None:  # even a begin that is under way will be stored
+                    self._recorder.cancel_later("the server stopped the call")
+                raise
             except Exception:
                 if self._refusal is None and not self._agent_left:
                     await self._cancel("the engine raised an error")
@@ -97,27 +101,24 @@ class Call:
         elif self._relay is None or not self._is_complete:
             await self._cancel("the engine's reply broke off")  # the server then fails the connection
         else:
-            has_failed = not await self._record(self._relay, scope)
+            await self._record(self._relay, scope)
             if self._agent_left:
                 await self._cancel(_DISCONNECTED)
             else:
-                await self._relay.release(has_failed)
+                await self._relay.release()
 
-    async def _record(self, relay: Relay, scope: Scope) -> bool:
-        """False if the agent gets an error in place of a reply."""
+    async def _record(self, relay: Relay, scope: Scope) -> None:
         if relay.status != 200:
             await self._cancel(f"the engine answered {relay.status}")
-            return False
+            return
         try:
             captures = self._captures(relay, scope)
         except EngineFailed as failure:
             await self._cancel(failure.detail)
-            return False
         except Uncapturable as refusal:
             await self._recorder.lose(relay.fault or refusal.detail)
         else:
             await self._recorder.capture(captures)
-        return True
 
     def _captures(self, relay: Relay, scope: Scope) -> list[dict[str, Any]]:
         settings, address = self._settings, self._recorder.address

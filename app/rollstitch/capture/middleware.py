@@ -56,7 +56,8 @@ class CaptureMiddleware:
             if address := address_in(scope["path"].removeprefix(root), self.settings.run):
                 path = root + address.route
                 scope = {**scope, "path": path, "raw_path": quote(path).encode(), ADDRESS: address}
-                if scope["method"] == "POST" and address.route in GENERATING_ROUTES:
+                # SGLang generates for a PUT too.
+                if scope["method"] in ("POST", "PUT") and address.route in GENERATING_ROUTES:
                     call = await self._call_for(address, scope, receive)
         except ClientDisconnect:
             return

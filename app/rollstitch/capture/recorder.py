@@ -71,7 +71,7 @@ class Recorder:
         except Unavailable as error:
             self._warn("cannot begin", error)
             # It may have been stored all the same.
-            self._clients.later(self.cancel("its begin was not acknowledged"))
+            self.cancel_later("its begin was not acknowledged")
             raise cannot_record() from None
         except RollstitchError as error:
             self._warn("cannot begin", error)
@@ -98,6 +98,9 @@ class Recorder:
 
     async def cancel(self, reason: str) -> None:
         await self._report("cancel", self._stored, reason)
+
+    def cancel_later(self, reason: str) -> None:
+        self._clients.later(self.cancel(reason))
 
     async def _report(self, kind: str, call_ids: list[str], reason: str) -> None:
         try:

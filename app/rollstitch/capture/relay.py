@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 from starlette.types import Message, Send
 
-from rollstitch.capture.asgi import Headers, header, respond, without
+from rollstitch.capture.asgi import Headers, header, refuse, respond, without
 from rollstitch.capture.dialects import Dialect
 from rollstitch.capture.engines import ReplyReader
 from rollstitch.capture.engines.sse import DONE, EventSplitter
@@ -41,7 +41,8 @@ class Relay(ABC):
         """What the agent is to get at once."""
 
     @abstractmethod
-    async def release(self, has_failed: bool) -> None: ...
+    async def release(self) -> None:
+        """A failure cancels every choice, so the agent must then see none of them finish."""
 
     def _read(self, data: bytes) -> Any:
         """None for what is not JSON."""
@@ -72,9 +73,12 @@ class _Whole(Relay):
             self._reply = self._read(b"".join(self._pieces))
         return b""
 
-    async def release(self, has_failed: bool) -> None:
+    async def release(self) -> None:
+        if failure := self._reader.failure:
+            await refuse(self._send, failure)
+            return
         try:
-            headers, body = self._as_sent() if self._reply is None else self._as_asked(has_failed)
+            headers, body = self._as_sent() if self._reply is None else self._as_asked()
         except _MISSHAPEN:
             headers, body = self._as_sent()
         await respond(self._send, self.status, headers, body)
@@ -82,12 +86,12 @@ class _Whole(Relay):
     def _as_sent(self) -> tuple[Headers, bytes]:
         return self._headers, b"".join(self._pieces)
 
-    def _as_asked(self, has_failed: bool) -> tuple[Headers, bytes]:
+    def _as_asked(self) -> tuple[Headers, bytes]:
         reply, dialect = self._reply, self._dialect
         dialect.narrow(reply)
         if not dialect.restreams:
             return self._headers, orjson.dumps(reply)
-        chunks = [reply] if has_failed and "choices" not in reply else chunks_of(reply, dialect.asked.wants_usage)
+        chunks = chunks_of(reply, dialect.asked.wants_usage)
         body = b"".join(map(_framed, [*map(orjson.dumps, chunks), DONE]))
         return [*without(self._headers, frozenset(dict(_EVENT_STREAM))), *_EVENT_STREAM], body
 
@@ -97,7 +101,8 @@ class _Live(Relay):
         self._splitter, self._is_between_events = EventSplitter(), True
         self._held: list[bytes] = []
         self._held_choices: set[object] = set()
-        self._first_error: int | None = None  # its place among the held events
+        self._holds_all = False  # no event may overtake an error, or one that cannot be read
+        self._error: bytes | None = None
         await self._send({"type": "http.response.start", "status": self.status, "headers": self._headers})
 
     def add(self, piece: bytes, is_last: bool) -> bytes:
@@ -123,10 +128,11 @@ class _Live(Relay):
                 if not (self._dialect.ending(event) or (self._held and self._must_wait(event))):
                     return b"data: %b\n\n" % data
                 self._held_choices.update(_choices_in(event))
-                if self._first_error is None and event.get("error"):
-                    self._first_error = len(self._held)
         except _MISSHAPEN:
-            pass
+            event = None
+        if self._error is None and self._reader.failure:
+            self._error = data
+        self._holds_all |= event is None or self._error is not None
         self._held.append(data)
         return b""
 
@@ -137,12 +143,11 @@ class _Live(Relay):
 
     def _must_wait(self, event: dict[str, Any]) -> bool:
         """With n > 1, the choices that have not finished stay live."""
-        return self._first_error is not None or not self._held_choices.isdisjoint(_choices_in(event))
+        return self._holds_all or not self._held_choices.isdisjoint(_choices_in(event))
 
-    async def release(self, has_failed: bool) -> None:
-        # A choice that finished before an error is cancelled with the rest, so the agent must not see it finish.
-        first = (self._first_error or 0) if has_failed else 0
-        await self._send({"type": "http.response.body", "body": b"".join(map(_framed, self._held[first:]))})
+    async def release(self) -> None:
+        events = self._held if self._error is None else [self._error, DONE]
+        await self._send({"type": "http.response.body", "body": b"".join(map(_framed, events))})
 
 
 def _choices_in(event: dict[str, Any]) -> list[object]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from rollstitch.capture.engines.errors import EngineFailed, Uncapturable
+from rollstitch.capture.engines.grammar import may_have_grammar
 from rollstitch.capture.engines.llama_cpp import LlamaCppReply
 from rollstitch.capture.engines.media import media_spans
 from rollstitch.capture.engines.reply import ABORTS, WHOLE_REPLY, Choice, Json, Reply
@@ -46,6 +47,11 @@ class ReplyReader:
         """In the order of their captures."""
         return [choice for _, choice in sorted(self._reply.choices.items())]
 
+    @property
+    def failure(self) -> EngineFailed | None:
+        """The engine's error, from the event that reports it on."""
+        return self._fault if isinstance(self._fault, EngineFailed) else None
+
     def add(self, event: Any) -> None:
         """Takes a parsed stream event or a whole parsed reply. It never raises, and the caller may then change it."""
         for each in event if isinstance(event, list) else (event,):
@@ -80,12 +86,16 @@ class ReplyReader:
     def _captures(self, rollout_id: str, model_call_id: str, fields: Json) -> list[Json]:
         reply, captures = self._reply, []
         exact, media = reply.exact_choices(), media_spans(reply.request, reply.placeholders, model_call_id)
+        is_raw = fields.get("logprobs_mode") == "raw"
         for index, (choice, tokens) in enumerate(exact):
             call_id = f"{model_call_id}.{index}" if index else model_call_id
             status = "incomplete" if choice.finish_reason in ("length", *ABORTS) else "completed"
             read = tokens | reply.labels | choice.own_labels
             read |= {"media": fields.get("media", media), "output_items": choice.message.items(call_id, status)}
-            captures.append({"rollout_id": rollout_id, "model_call_id": call_id} | fields | _stated(read))
+            capture = {"rollout_id": rollout_id, "model_call_id": call_id} | fields
+            if is_raw and may_have_grammar(reply.request, bool(choice.message.tool_calls)):
+                del capture["logprobs_mode"]
+            captures.append(capture | _stated(read))
         return captures
 
 
