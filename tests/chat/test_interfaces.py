@@ -95,6 +95,7 @@ def test_files_as_people_save_them_read_like_clean_ones(rollstitch, tmp_path):
         (["prepare", "-o", "out"], "", "name a tokenizer"),
         (["prepare", "-o", "out", "--cap", "in"], "", "--cap is 'in'"),
         (["examples", "-o", "in.jsonl"], "", "both read and written"),
+        (["examples", "--default-system", "\udcff"], "", "default_system"),
         (["prefix", "--raw"], "", "--raw takes one conversation"),
     ],
 )

@@ -12,6 +12,7 @@ Split = Literal["train", "validation"]
 Layout = Literal["adaptive", "plain", "jsonl"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
 Positive = Annotated[int, Field(ge=1, le=2**24)]
+Unicode = Annotated[str, Field(min_length=0)]  # any constraint makes pydantic refuse a flag's undecodable bytes
 
 _TEXT = {"type": "string"}
 _TURN = {
@@ -32,7 +33,7 @@ Row = Annotated[Any, WithJsonSchema(_ROW)]  # `read_conversation` checks it
 
 class Rendering(StrictModel):
     keep_messages: Natural = 4
-    default_system: str | None = None  # for a conversation that has none
+    default_system: Unicode | None = None  # for a conversation that has none
     control_text: Literal["escape", "keep"] = "escape"  # what text outputs do with text that spells <|a_token|>
 
 

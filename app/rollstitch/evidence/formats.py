@@ -1,7 +1,10 @@
 """Tables as CSV and Parquet. An export is a folder that appears whole or not at all."""
 
+import codecs
+import io
 import os
 import tempfile
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +56,11 @@ def table_file(request: TableExport) -> bytes:
 def _csv(table: Table) -> bytes:
     """Text is always quoted and a null never is, so that an empty text differs from a null."""
     columns = (map(_cell, cells) for cells in table.columns.values())
-    lines = [",".join(table.columns), *map(",".join, zip(*columns, strict=True)), ""]
-    return "\r\n".join(lines).encode("utf-8-sig")  # without the BOM, Excel reads another encoding
+    rows = chain([table.columns], zip(*columns, strict=True))
+    stream = io.BytesIO()
+    stream.write(codecs.BOM_UTF8)  # without it, Excel reads another encoding
+    stream.writelines(f"{','.join(row)}\r\n".encode() for row in rows)
+    return stream.getvalue()
 
 
 def _cell(value: object) -> str:
