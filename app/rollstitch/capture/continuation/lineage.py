@@ -21,6 +21,7 @@ from rollstitch.records.errors import RollstitchError
 
 METADATA_KEY = "continuation"
 _CACHED_CALLS = 100_000
+_CALL_BYTES = 1024
 
 
 class Note(BaseModel):
@@ -65,7 +66,7 @@ class Index:
                     self.size += 1
             elif record.continuation_fingerprint and (note := _note_on(record)):
                 self.notes.setdefault(record.continuation_fingerprint, {})[record.model_call_id] = note
-                self.size += 1
+                self.size += 1 + len(note.steering) // _CALL_BYTES  # it holds the agent's whole response_format
         self.cursor = page.cursor
 
     def was_reasoned(self, fingerprint: str, reasoning: str) -> bool:
