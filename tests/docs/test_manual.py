@@ -65,6 +65,7 @@ def test_a_pages_snippets_run_and_print_what_it_says(page, start_server, tmp_pat
         pytest.skip("needs NeMo Gym")
     if missing := [program for program in ("bash", "curl") if not shutil.which(program)]:
         pytest.skip(f"needs {missing[0]}")
+    assert not re.search(r"Client\((run=|\))", source), "name the URL, or this would reach a server on the default port"
     server = start_server(tmp_path / "store")
     (tmp_path / "app").symlink_to(ROOT / "app")
     variables = os.environ | {"ROLLSTITCH_URL": server.url, "PYTHON": sys.executable, "ROOT": str(ROOT)}

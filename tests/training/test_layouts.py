@@ -132,6 +132,7 @@ def test_prime_rl_gets_each_call_s_own_temperature_and_its_sets():
         ({}, "has no temperature"),
         ({"temperature": 0.0}, "has temperature 0"),
         ({"temperature": 0.7, "logprobs_mode": "raw"}, "has raw logprobs"),
+        ({"temperature": 0.7, "logprobs_mode": "constrained"}, "has constrained logprobs"),
     ],
 )
 def test_a_temperature_that_cannot_reproduce_the_logprobs_is_refused(fields, error):

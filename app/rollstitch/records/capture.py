@@ -17,6 +17,7 @@ from rollstitch.records.routes import RoutedExperts
 
 HIGHEST_LOGPROB = 1e-3
 ENGINE_SENTINEL = -9999.0
+LogprobsMode = Literal["raw", "processed", "constrained"]  # the last is raw, but renormalised under a grammar
 EVENT_KINDS = ("begin", "cancel", "lost")
 
 
@@ -92,7 +93,7 @@ class Capture(StrictModel):
     response_id: Label | None = None
     finish_reason: Label | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
-    logprobs_mode: Literal["raw", "processed"] | None = None
+    logprobs_mode: LogprobsMode | None = None
     source: Label | None = None
     created_at: Annotated[float, Field(ge=0)] | None = None
     metadata: JsonObject | None = None

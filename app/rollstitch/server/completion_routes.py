@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import orjson
 import xxhash
@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from rollstitch.capture.engines import Engine, EngineFailed, Uncapturable, events_of, read_reply
 from rollstitch.records.arrays import TokenIds
-from rollstitch.records.capture import Media
+from rollstitch.records.capture import LogprobsMode, Media
 from rollstitch.records.errors import Invalid, validated
 from rollstitch.records.fields import Id, JsonObject, Label, Natural, StrictModel, is_id
 from rollstitch.records.parsing import Unreadable
@@ -40,7 +40,7 @@ class Completion(StrictModel):
     parent_call_id: Id | None = None
     source: Label | None = None
     created_at: Annotated[float, Field(ge=0)] | None = None
-    logprobs_mode: Literal["raw", "processed"] | None = None
+    logprobs_mode: LogprobsMode | None = None
     metadata: JsonObject | None = None
 
 

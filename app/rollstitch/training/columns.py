@@ -112,8 +112,8 @@ def temperatures(row: Row, default: float | None) -> Array:
             fault = "has no temperature; capture it, or pass temperature="
         elif not 0 < value < np.inf:
             fault = f"has temperature {value}, which logits cannot be divided by; sample above 0"
-        elif turn.logprobs_mode == "raw" and value != 1:
-            fault = f"has raw logprobs, which do not describe sampling at temperature {value}; capture processed ones"
+        elif turn.logprobs_mode in ("raw", "constrained") and value != 1:
+            fault = f"has {turn.logprobs_mode} logprobs, from before its temperature of {value}; capture processed ones"
         else:
             values[turn.start : turn.end] = value
             continue

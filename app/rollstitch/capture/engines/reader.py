@@ -94,7 +94,7 @@ class ReplyReader:
             read |= {"media": fields.get("media", media), "output_items": choice.message.items(call_id, status)}
             capture = {"rollout_id": rollout_id, "model_call_id": call_id} | fields
             if is_raw and may_have_grammar(reply.request, bool(choice.message.tool_calls)):
-                del capture["logprobs_mode"]
+                capture["logprobs_mode"] = "constrained"
             captures.append(capture | _stated(read))
         return captures
 
