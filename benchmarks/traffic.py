@@ -47,11 +47,11 @@ def _recording(owner: type, method: str, describe: Callable[[Any, Any], tuple[by
     in_flight = 0
     send = getattr(owner, method)
 
-    async def recorded_send(sender: Any, request: Any) -> Any:
+    async def recorded_send(sender: Any, request: Any, **options: Any) -> Any:
         nonlocal in_flight
         in_flight += 1
         traffic.most_in_flight = max(traffic.most_in_flight, in_flight)
-        reply = await send(sender, request)
+        reply = await send(sender, request, **options)
         traffic.exchanges.append(describe(request, reply))
         in_flight -= 1
         return reply

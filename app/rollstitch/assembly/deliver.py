@@ -38,11 +38,13 @@ class _Payloads(dict[Call, Payload]):
     """Those of the training calls at once; any other when it is first needed."""
 
     def __init__(self, calls: list[Call], read: ReadPayloads) -> None:
-        super().__init__(zip(calls, map(Payload.read, read([call.index for call in calls])), strict=True))
+        unread = [call.index for call in calls if call.payload is None]
+        stored = iter(read(unread) if unread else ())
+        super().__init__((call, Payload.read(call.payload or next(stored))) for call in calls)
         self._read = read
 
     def __missing__(self, call: Call) -> Payload:
-        self[call] = Payload.read(self._read([call.index])[0])
+        self[call] = Payload.read(call.payload or self._read([call.index])[0])
         return self[call]
 
 

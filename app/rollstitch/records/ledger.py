@@ -20,6 +20,7 @@ from rollstitch.records.log import Call, Note, Receipt, Row
 from rollstitch.records.tree import Buffer, Segment, TokenTree, digest_text, extend_digest
 
 _ENTRY_OVERHEAD = 700  # bytes of Python objects around each entry, for the cache's account
+_SMALL_PAYLOAD = 8192  # bytes
 _LONGEST_REASON = 1000
 _IN_PAYLOAD = frozenset([*CARRIER_FIELDS, "routed_experts", "output_items"])
 
@@ -135,6 +136,9 @@ class Ledger:
             inherited = self.calls[base.id].fields.get("media") or []
             call.media_from_base = len(list(takewhile(bool, map(eq, inherited, capture.media))))
             fields["media"] = capture.media[call.media_from_base :]
+        if len(payload) <= _SMALL_PAYLOAD:
+            call.payload = payload
+            self.size += len(payload)
         self._append(call, payload)
         return True
 

@@ -69,6 +69,7 @@ class Call:
 
     # Known once the entry is replayed.
     index: int = -1  # in the log
+    payload: bytes | None = None  # as stored, if it is small and was admitted here; that spares the seal a read
     segment: Segment = _NOWHERE  # holds the end of its complete sequence
     length: int = 0
     prompt_length: int = 0

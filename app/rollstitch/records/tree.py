@@ -41,6 +41,7 @@ class Segment:
     jump: "Segment | None" = None  # a skew-binary ancestor, which makes `holding` logarithmic
     tokens: bytearray = field(default_factory=bytearray)
     digests: list[int] = field(default_factory=list)  # of the whole prefix, at every stride of `tokens`
+    furthest: tuple[int, int] | None = None  # the most bytes of `tokens` yet digested, and that digest
     owners: list[str] = field(default_factory=list)  # the calls that added to it
     ends: list[int] = field(default_factory=list)  # and how far each took it
 
@@ -76,6 +77,11 @@ class Segment:
         """The digest of this path's first ``length`` tokens."""
         segment = self.holding(length)
         size, digests, tokens = (length - segment.start) * TOKEN_BYTES, segment.digests, segment.tokens
+        reached, digest = segment.furthest or (0, digests[0])
+        if size >= reached:  # as when a rollout grows: each token is then summed once
+            digest = extend_digest(digest, tokens[reached:size])
+            segment.furthest = size, digest
+            return digest
         at = min(size // _DIGEST_STRIDE, len(digests) - 1) * _DIGEST_STRIDE
         while at + _DIGEST_STRIDE <= size:
             stride = at // _DIGEST_STRIDE

@@ -22,6 +22,7 @@ from rollstitch.server.push_socket import push_socket
 from rollstitch.server.routing import problem
 from rollstitch.server.settings import MIB, Settings
 from rollstitch.server.table import ROUTES
+from rollstitch.service.lane import ROUNDS_AT_ONCE
 from rollstitch.service.retention import expire_old_rollouts
 from rollstitch.service.seal import Sealer
 from rollstitch.service.service import Service
@@ -34,8 +35,8 @@ def create_app(
 ) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        # One thread more than the workers can take, so that the lane always has one.
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(settings.workers + 1))
+        # More threads than the workers can take, so that the lane always has its own.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(settings.workers + ROUNDS_AT_ONCE))
         state = app.state
         state.settings, state.access, state.tokenizer = settings, access, tokenizer
         state.service = service = Service(store, sealer, settings.workers, settings.cache_mb * MIB)

@@ -73,12 +73,13 @@ class Delivery:
         """Reads the payloads of small rollouts together, since a trip to the store costs more than they do."""
         for start in range(0, len(snapshots), _READ_TOGETHER):
             block = snapshots[start : start + _READ_TOGETHER]
+            unread = ((each, [call for call in each.verdict.training if call.payload is None]) for each in block)
             wanted = [
                 LogPlaces(each.key, each.epoch, [call.index for call in calls])
-                for each in block
-                if len(calls := each.verdict.training) <= _FEW_CALLS and not any(call.carried for call in calls)
+                for each, calls in unread
+                if 0 < len(calls) <= _FEW_CALLS and not any(call.carried for call in calls)
             ]
-            for places, found in zip(wanted, self.store.payloads(wanted), strict=True):
+            for places, found in zip(wanted, self.store.payloads(wanted) if wanted else (), strict=True):
                 self._read_ahead[places.key] = places, found
             yield from block
 

@@ -1,4 +1,4 @@
-"""Group commit. Every step that touches a rollout passes through one lane, so none needs a lock.
+"""Group commit. Every step that touches a rollout passes through the lane, which gives it that rollout to itself.
 
 A round takes all the steps that are waiting, brings their rollouts up to date, runs them in order, and commits what
 they changed in one batch. No result is released before that. If another server got there first, the steps of that
@@ -7,15 +7,15 @@ rollout run again, so a step must change nothing but its rollout.
 
 import asyncio
 import logging
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
-from cachetools import LRUCache
-
 from rollstitch.records.errors import RollstitchError, Unavailable
+from rollstitch.service.cache import RolloutCache
 from rollstitch.service.rollout import Rollout
-from rollstitch.store.protocol import Key, Store
+from rollstitch.store.protocol import Change, Key, Store
 
 Result = TypeVar("Result")
 Step = Callable[[Rollout], Result]
@@ -23,6 +23,7 @@ Steps = Sequence[tuple[Key, Step[Result]]]
 _Job = Steps[Any] | Callable[[], Steps[Any]]
 _Slots = dict[Key, list[tuple[int, Step[Any]]]]
 
+ROUNDS_AT_ONCE = 2  # one computes while the other waits for its sync
 _MOST_TRIES = 100
 _MOST_ROLLOUTS_AT_ONCE = 512  # bounds what a round holds beside the cache
 logger = logging.getLogger(__name__)
@@ -31,10 +32,10 @@ logger = logging.getLogger(__name__)
 class Lane:
     def __init__(self, store: Store, cache_bytes: int) -> None:
         self._store = store
-        # A rollout larger than the whole cache still stays while it is in use, or each push would replay its log.
-        self._cache: LRUCache[Key, Rollout] = LRUCache(cache_bytes, lambda rollout: min(rollout.size, cache_bytes))
+        self._cache = RolloutCache(cache_bytes)
+        self._computing = threading.Lock()  # two threads that both compute only fight over the interpreter
         self._waiting: list[tuple[_Job, asyncio.Future[list[Any]]]] = []
-        self._draining: asyncio.Task[None] | None = None
+        self._drains: set[asyncio.Task[None]] = set()
         self.depth = 0  # jobs waiting or running
 
     async def run(self, key: Key, step: Step[Result]) -> Result:
@@ -52,8 +53,9 @@ class Lane:
         future = asyncio.get_running_loop().create_future()
         self._waiting.append((steps, future))
         self.depth += 1
-        if self._draining is None:
-            self._draining = asyncio.create_task(self._drain())
+        # A drain that has yet to start takes this job too.
+        if len(self._waiting) == 1 and len(self._drains) < ROUNDS_AT_ONCE:
+            self._drains.add(asyncio.create_task(self._drain()))
         results: list[Result | RollstitchError] = await future
         for result in results:
             if isinstance(result, RollstitchError) and result.status >= 500:
@@ -61,8 +63,7 @@ class Lane:
         return results
 
     async def drained(self) -> None:
-        if self._draining is not None:
-            await self._draining
+        await asyncio.gather(*self._drains)
 
     async def _drain(self) -> None:
         try:
@@ -74,10 +75,11 @@ class Lane:
                     if not future.done():
                         future.set_result(own)
         finally:
-            self._draining = None
+            self._drains -= {asyncio.current_task()}
 
     def _run_jobs(self, jobs: list[_Job]) -> list[list[Any]]:
-        made = [_steps_of(job) for job in jobs]
+        with self._computing:
+            made = [_steps_of(job) for job in jobs]
         results = iter(
             self._round([step for steps in made if not isinstance(steps, RollstitchError) for step in steps])
         )
@@ -103,10 +105,27 @@ class Lane:
 
     def _try(self, pending: _Slots, results: list[Any]) -> _Slots:
         """Returns the steps that must run again."""
-        # Out of the cache until the commit is known to have landed, so that it never holds what the store does not.
-        rollouts = [self._cache.pop(key) if key in self._cache else Rollout(key) for key in pending]
+        rollouts, saved = self._cache.borrow(pending), []
+        try:
+            with self._computing:
+                sound, changes = self._run_steps(rollouts, pending, results)
+            unsaved = {change.key: pending[change.key] for change in changes}
+            try:
+                applied = self._store.commit(changes) if changes else []
+                unsaved = stale = dict(each for each, ok in zip(unsaved.items(), applied, strict=True) if not ok)
+            except Unavailable as error:  # what only read is still answered, as on a full disk
+                _fail(unsaved.values(), error, results)
+                stale = {}
+            saved += [rollout for rollout in sound if rollout.key not in unsaved]
+            return stale
+        finally:
+            self._cache.give_back(pending, saved)
+
+    def _run_steps(
+        self, rollouts: list[Rollout], pending: _Slots, results: list[Any]
+    ) -> tuple[list[Rollout], list[Change]]:
         stored = self._store.read({rollout.key: rollout.seen for rollout in rollouts})
-        changes, sound = [], []
+        sound, changes = [], []
         for rollout, current in zip(rollouts, stored, strict=True):
             try:
                 rollout.catch_up(current)
@@ -117,17 +136,7 @@ class Lane:
                 sound.append(rollout)
             except Exception as error:
                 _fail([pending[rollout.key]], error, results)
-        unsaved = {change.key: pending[change.key] for change in changes}
-        try:
-            applied = self._store.commit(changes) if changes else []
-            unsaved = stale = {key: slots for (key, slots), ok in zip(unsaved.items(), applied, strict=True) if not ok}
-        except Unavailable as error:  # what only read is still answered, as on a full disk
-            _fail(unsaved.values(), error, results)
-            stale = {}
-        for rollout in sound:
-            if rollout.head and rollout.head.state != "retired" and rollout.key not in unsaved:
-                self._cache[rollout.key] = rollout
-        return stale
+        return sound, changes
 
 
 def _fail(failed: Iterable[list[tuple[int, Step[Any]]]], error: Exception, results: list[Any]) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
 
+import orjson
+
 from rollstitch.store.protocol import (
     ACTIVITY_MINUTES,
     Change,
@@ -21,6 +23,8 @@ from rollstitch.store.protocol import (
 from rollstitch.store.sqlite_file import SqliteFile
 
 _FOUND = "SELECT opened, rollout_id, head, {record} FROM rollouts WHERE run = ?"
+_HEADS = """SELECT epoch, revision, length, head FROM json_each(?) AS wanted LEFT JOIN rollouts
+    ON run = json_extract(wanted.value, '$[0]') AND rollout_id = json_extract(wanted.value, '$[1]')"""
 _RECORD = "(SELECT record FROM records WHERE records.epoch = rollouts.epoch)"
 
 
@@ -31,8 +35,10 @@ class SqliteStore:
         self._pruned_in = 0
 
     def read(self, wanted: Mapping[Key, Seen]) -> list[Stored | None]:
-        with self._file.transaction("BEGIN") as db:
-            return [_read_one(db, key, seen) for key, seen in wanted.items()]
+        with self._file.reader() as db, db:
+            db.execute("BEGIN")  # so that a head and its log are of one instant
+            heads = db.execute(_HEADS, [orjson.dumps(list(map(tuple, wanted))).decode()]).fetchall()
+            return [_with_entries(db, seen, *head) for seen, head in zip(wanted.values(), heads, strict=True)]
 
     def payloads(self, wanted: Sequence[LogPlaces]) -> list[list[bytes | None]]:
         query = "SELECT payload FROM json_each(?) AS wanted LEFT JOIN log ON epoch = ? AND position = wanted.value"
@@ -111,13 +117,11 @@ class SqliteStore:
         self._file.close()
 
 
-def _read_one(db: sqlite3.Connection, key: Key, seen: Seen) -> Stored | None:
-    row = db.execute(
-        "SELECT epoch, revision, length, head FROM rollouts WHERE run = ? AND rollout_id = ?", key
-    ).fetchone()
-    if row is None:
+def _with_entries(
+    db: sqlite3.Connection, seen: Seen, epoch: int | None, revision: int, length: int, head: bytes
+) -> Stored | None:
+    if epoch is None:
         return None
-    epoch, revision, length, head = row
     start = seen.length if epoch == seen.epoch else 0
     if start == length:
         return Stored(epoch, revision, head, [])
