@@ -1,5 +1,7 @@
 """A small request makes neither a huge error nor a huge reply, and a large cell is no fault."""
 
+import json
+
 import duckdb
 import pytest
 
@@ -25,8 +27,11 @@ async def test_a_long_list_is_refused_at_its_first_bad_item(field, evidence, htt
 
 
 async def test_a_flood_of_unknown_fields_is_counted_and_not_read(evidence):
+    flooded = evidence.to_payload() | {str(number): 0 for number in range(5000)}
     with pytest.raises(Invalid, match="5000 fields that do not fit"):
-        Evidence.from_payload(evidence.to_payload() | {str(number): 0 for number in range(5000)})
+        Evidence.from_bytes(json.dumps(flooded).encode())
+    with pytest.raises(Invalid, match="an object of 5002 fields"):
+        Evidence.from_payload(flooded)
 
 
 @pytest.mark.parametrize(("table", "column"), [("scenes", "scene_id"), ("rollouts", "rollout_id")])

@@ -31,7 +31,7 @@ def with_field(name, packed):
 
 
 def unknown_fields():
-    return dict.fromkeys(map(str, range(1_000_000)), 0)
+    return dict.fromkeys(map(str, range(400_000)), 0)
 
 
 def lying(shape):
@@ -63,8 +63,14 @@ BOMBS = {
         "malformed_body",
     ),
     "a fault in every byte": (PUSH, MSGPACK, lambda: msgpack.packb(A | {"media": [0] * 8_000_000}), "invalid_record"),
-    "unknown fields by the million": (PUSH, JSON, lambda: orjson.dumps(A | unknown_fields()), "invalid_record"),
+    "a flood of unknown fields": (PUSH, JSON, lambda: orjson.dumps(A | unknown_fields()), "invalid_record"),
     "the same, further in": (PUSH, JSON, lambda: orjson.dumps(A | {"media": [unknown_fields()]}), "invalid_record"),
+    "unknown fields in evidence": (
+        "/v1/evidence/verify",
+        JSON,
+        lambda: orjson.dumps({"evidence": {"schema_version": 1, "strata": [unknown_fields()]}, "sha256": ""}),
+        "invalid_evidence",
+    ),
     "a shape far past its bytes": (PUSH, MSGPACK, lambda: lying([2**31 - 1] * 3), "invalid_record"),
     "a shape that overflows to its bytes": (PUSH, MSGPACK, lambda: lying([2**63 + 1, 2**63 + 1, 1]), "invalid_record"),
     "a bin that promises 4 GB": (

@@ -15,9 +15,11 @@ from rollstitch.evidence.canonical import canonical
 from rollstitch.evidence.integrity import check_strata, refuse
 from rollstitch.evidence.schema import EvidenceBody, EvidenceDocument, Stratum
 from rollstitch.records.errors import Conflict, Invalid
+from rollstitch.records.parsing import Unreadable, parse_json
 
 _IDENTITY = attrgetter("identity")
 _MOST_FAULTS_READ = 1000  # reading one makes objects of them all
+_OBJECT_LEVELS = 5  # the document, its body, a stratum, its tables, a table
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +41,26 @@ class Evidence:
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         """Raises unless these are exactly the bytes of a valid document."""
-        evidence = cls._read(data)
-        if evidence._data != data:
+        return cls._read(data)._spelt_as(data)
+
+    @classmethod
+    def from_request(cls, sent: Any) -> Self:
+        """Bytes or a payload from a stranger. Bytes are parsed first, so that the limits on a payload hold."""
+        if not isinstance(sent, bytes):
+            return cls.from_payload(sent)
+        if isinstance(payload := parse_json(sent), Unreadable):
+            refuse(f"the document is {payload.detail}")
+        return cls.from_payload(payload)._spelt_as(sent)
+
+    def _spelt_as(self, data: bytes) -> Self:
+        if self._data != data:
             refuse("the content is intact, but the bytes are not canonical, as after reformatting or an added newline")
-        return evidence
+        return self
 
     @classmethod
     def from_payload(cls, payload: Any) -> Self:
         """Like `from_bytes`, for a document that is already parsed."""
+        _refuse_wide_objects(payload)
         try:
             return cls._read(orjson.dumps(payload))
         except TypeError as error:
@@ -77,6 +91,17 @@ class Evidence:
             refuse(f"the content has SHA-256 {evidence.sha256}, not the one that it states, so it was changed")
         check_strata(document.evidence.strata)
         return evidence
+
+
+def _refuse_wide_objects(payload: Any) -> None:
+    """Validation copies an object for each field that it lacks, so one with millions of others must not get there."""
+    objects = [payload]
+    for _ in range(_OBJECT_LEVELS):
+        objects = [each for each in objects if isinstance(each, dict)]
+        if (count := max(map(len, objects), default=0)) > _MOST_FAULTS_READ:
+            refuse(f"it holds an object of {count} fields, which does not fit the evidence schema")
+        strata = (stratum for each in objects if isinstance(each.get("strata"), list) for stratum in each["strata"])
+        objects = [*strata, *(value for each in objects for value in each.values())]
 
 
 @cache

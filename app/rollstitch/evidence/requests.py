@@ -26,7 +26,7 @@ def _evidence(value: Any) -> Evidence:
     if isinstance(value, Evidence):
         return value
     try:
-        return Evidence.from_bytes(value) if isinstance(value, bytes) else Evidence.from_payload(value)
+        return Evidence.from_request(value)
     except Invalid as error:
         raise ValueError(f"fails verification: {error.detail}") from None
 

@@ -41,7 +41,7 @@ async def verify_evidence(exchange: Exchange) -> Response:
 
     def verify() -> Verification:
         sent = parse_document(data, media_type) if media_type == wire.MSGPACK else data
-        return Verification.of(Evidence.from_bytes(sent) if isinstance(sent, bytes) else Evidence.from_payload(sent))
+        return Verification.of(Evidence.from_request(sent))
 
     return await exchange.stream(verify)
 
