@@ -8,7 +8,8 @@ import orjson
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from rollstitch.records.errors import Invalid, RollstitchError, TooLarge, Unavailable, error_for, shown
+from rollstitch.records.errors import Invalid, RollstitchError, TooLarge, Unavailable, shown
+from rollstitch.records.wire import check_content_encoding
 
 Headers = list[tuple[bytes, bytes]]
 _GZIP = 16 + zlib.MAX_WBITS
@@ -50,8 +51,7 @@ async def read_body(receive: Receive, limit: int) -> bytes:
 
 async def read_json(scope: Scope, receive: Receive, limit: int) -> dict[str, Any]:
     encoding = header(scope["headers"], b"content-encoding") or "identity"
-    if encoding not in ("identity", "gzip", "x-gzip"):
-        raise error_for(415, "unsupported_encoding", f"Content-Encoding is {shown(encoding)}; send gzip or none")
+    check_content_encoding(encoding)
     body = await read_body(receive, limit)
     try:
         value = orjson.loads(body if encoding == "identity" else _inflated(body, limit))

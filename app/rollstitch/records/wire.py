@@ -11,6 +11,7 @@ import orjson
 from pydantic import BaseModel
 
 from rollstitch.records import arrays
+from rollstitch.records.errors import error_for, shown
 
 MSGPACK = "application/msgpack"
 JSON = "application/json"
@@ -32,6 +33,11 @@ class LazyList:
 
 class LazyMap(dict[str, Any]):
     """A map that holds lazy values, and so is written one field at a time."""
+
+
+def check_content_encoding(encoding: str) -> None:
+    if encoding not in ("identity", "gzip", "x-gzip"):
+        raise error_for(415, "unsupported_encoding", f"Content-Encoding is {shown(encoding)}; send gzip or none")
 
 
 def stated_fields(model: BaseModel) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from typing import IO
 
 from starlette.requests import ClientDisconnect, Request
 
-from rollstitch.records.errors import TooLarge, error_for, shown
+from rollstitch.records.errors import TooLarge, error_for
+from rollstitch.records.wire import check_content_encoding
 from rollstitch.service.workers import Workers
 
 PIECE_BYTES = 4 * 2**20
@@ -19,8 +20,7 @@ Piece = tuple[bytes, bool]  # with whether it is the last
 
 def pieces(request: Request, limit: int, workers: Workers) -> AsyncIterator[Piece]:
     encoding = request.headers.get("content-encoding", "identity").strip().lower()
-    if encoding not in ("identity", "gzip", "x-gzip"):
-        raise error_for(415, "unsupported_encoding", f"Content-Encoding is {shown(encoding)}; send gzip or none")
+    check_content_encoding(encoding)
     return _received(request, limit) if encoding == "identity" else _inflated(request, limit, workers)
 
 
