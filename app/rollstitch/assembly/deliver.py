@@ -97,4 +97,5 @@ def trajectory_of(verdict: Verdict, identity: Identity, samples: list[Sample]) -
         calls=verdict.calls,
         breaks=verdict.breaks,
         samples=samples,
+        ending=verdict.ending,
     )

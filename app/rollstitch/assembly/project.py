@@ -65,6 +65,7 @@ def _turn(call: Call, payload: Payload) -> Turn:
         get("source"),
         get("created_at"),
         get("metadata"),
+        get("sampling"),
     )
 
 

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from rollstitch.assembly.breaks import find_breaks
 from rollstitch.assembly.chains import Chains, chains_of
+from rollstitch.assembly.ending import ending_of
 from rollstitch.assembly.link import Forest, link
 from rollstitch.assembly.reasons import absent_parents, captured_count, gaps, merged, reason, unfinished
 from rollstitch.assembly.retries import Fate, resolve_retries
@@ -14,7 +15,7 @@ from rollstitch.assembly.terminal import find_terminal, named_calls, names_termi
 from rollstitch.records.ledger import Ledger
 from rollstitch.records.log import Call
 from rollstitch.records.requests import Facts, Mode, View
-from rollstitch.records.trajectory import Break, CallOutcome, Disposition, MaskReason, Metrics
+from rollstitch.records.trajectory import Break, CallOutcome, Disposition, Ending, MaskReason, Metrics
 
 _QUARANTINES: tuple[Fate, ...] = ("ambiguous_parent", "unresolved_retry")
 _PARENTS_FIRST = attrgetter("prompt_length", "id")
@@ -31,6 +32,7 @@ class Verdict:
     plans: list[list[Call]]  # for each sample, the calls that train in it; none if masked
     forest: Forest
     captured: dict[str, Call]
+    ending: Ending | None = None
 
     @property
     def training(self) -> list[Call]:
@@ -40,7 +42,9 @@ class Verdict:
         """The same verdict with more reasons, found while its samples were built."""
         calls = [replace(c, disposition="not_selected") if c.disposition == "trained" else c for c in self.calls]
         metrics = replace(self.metrics, generated_tokens_delivered=0, delivered_fraction=0.0)
-        return replace(self, reasons=merged(self.reasons + reasons), metrics=metrics, calls=calls, plans=[])
+        return replace(
+            self, reasons=merged(self.reasons + reasons), metrics=metrics, calls=calls, plans=[], ending=None
+        )
 
 
 def judge(ledger: Ledger, facts: Facts, view: View, excluded: Collection[str] = ()) -> Verdict:
@@ -78,14 +82,18 @@ def _judge(ledger: Ledger, facts: Facts, view: View, excluded: Collection[str]) 
 
     reasons += _objections(view.mode, chains, dropped, names_terminal(facts), terminal)
     plans = _plans(view.mode, chains, terminal)
-    reasons += _missing_required(plans, view)
+    reasons += _missing_required(plans, view) + _forced(plans)
     if reasons:
         plans = []
     outcomes = _outcomes(ledger, ordered, forest, set_aside, dropped, plans)
     is_one_chain = len(chains.owned) == 1 and len(chains.owned[0]) == len(active)
     breaks = [] if is_one_chain else find_breaks(forest)
     metrics = _metrics(ledger, outcomes, forest, chains, plans)
-    return Verdict(view, merged(reasons), metrics, outcomes, breaks, plans, forest, dict(ledger.calls))
+    verdict = Verdict(view, merged(reasons), metrics, outcomes, breaks, plans, forest, dict(ledger.calls))
+    if plans:
+        named = named_calls(ledger, facts)[0] if terminal else None
+        verdict.ending = ending_of(ledger, forest, set_aside, [chain[-1] for chain in chains.owned], named)
+    return verdict
 
 
 def is_waiting(ledger: Ledger, facts: Facts) -> bool:
@@ -143,6 +151,20 @@ def _missing_required(plans: list[list[Call]], view: View) -> list[MaskReason]:
         for name in sorted(set(view.require))
         if (lacking := [c.id for plan in plans for c in plan if name not in c.carried and not c.fields.get(name)])
     ]
+
+
+def _forced(plans: list[list[Call]]) -> list[MaskReason]:
+    forced = {
+        call.id: settings
+        for plan in plans
+        for call in plan
+        if "sampling" in call.fields and (settings := (call.fields["sampling"] or {}).get("forced_by"))
+    }
+    if not forced:
+        return []
+    names = ", ".join(sorted(set().union(*forced.values()))[:8])
+    detail = f"the engine may have chosen tokens of these calls for the model; sample without {names}"
+    return [reason("forced_tokens", forced, detail)]
 
 
 def _outcomes(

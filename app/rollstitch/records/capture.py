@@ -14,6 +14,7 @@ from rollstitch.records.errors import Invalid, validated
 from rollstitch.records.fields import FEW_FIELDS, STRICT, Id, JsonObject, Label, Listed, Natural, StrictModel, is_id
 from rollstitch.records.parsing import Unreadable
 from rollstitch.records.routes import RoutedExperts
+from rollstitch.records.sampling import Sampling
 
 HIGHEST_LOGPROB = 1e-3
 ENGINE_SENTINEL = -9999.0
@@ -94,6 +95,7 @@ class Capture(StrictModel):
     finish_reason: Label | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     logprobs_mode: LogprobsMode | None = None
+    sampling: Annotated[Sampling, FEW_FIELDS] | None = None
     source: Label | None = None
     created_at: Annotated[float, Field(ge=0)] | None = None
     metadata: JsonObject | None = None
@@ -171,6 +173,9 @@ class Event(StrictModel):
     model_call_id: Label | None = None
     attempt: Natural = 0
     reason: str | None = None
+    finish_reason: Label | None = None  # of a cancel: "length" if the prompt outgrew the context
+    side_call: bool | None = None
+    created_at: Annotated[float, Field(ge=0)] | None = None
     model: Label | None = None
     metadata: JsonObject | None = None
 

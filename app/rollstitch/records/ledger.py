@@ -22,6 +22,7 @@ from rollstitch.records.tree import Buffer, Segment, TokenTree, digest_text, ext
 _ENTRY_OVERHEAD = 700  # bytes of Python objects around each entry, for the cache's account
 _SMALL_PAYLOAD = 8192  # bytes
 _LONGEST_REASON = 1000
+_KEPT_OF_AN_EVENT = ("finish_reason", "side_call", "created_at", "model", "metadata")
 _IN_PAYLOAD = frozenset([*CARRIER_FIELDS, "routed_experts", "output_items"])
 
 
@@ -93,7 +94,7 @@ class Ledger:
         if self.retired or (self.frozen and event.kind == "begin"):
             raise self._too_late()
         reason = event.reason and event.reason[:_LONGEST_REASON]
-        fields = {"reason": reason, "model": event.model, "metadata": event.metadata}
+        fields = {"reason": reason} | {name: getattr(event, name) for name in _KEPT_OF_AN_EVENT}
         self._append(Note(event.kind, call_id, {name: value for name, value in fields.items() if value is not None}))
         return True
 

@@ -12,6 +12,7 @@ from rollstitch.records.requests import ONE_CHAIN_MODES, Mode
 Disposition = Literal[
     "missing", "cancelled", "side_call", "empty", "abandoned_retry", "quarantined", "trained", "not_selected"
 ]
+Ending = Literal["completed", "truncated", "aborted"]
 Cause = Literal[
     "retokenized", "generation_removed", "generation_changed", "prompt_edited", "media_changed", "unrelated_prompt"
 ]
@@ -85,6 +86,7 @@ class Turn:
     source: str | None = None
     created_at: float | None = None
     metadata: Any = None
+    sampling: Any = None  # a `Sampling`
 
 
 @dataclass(eq=False)
@@ -121,6 +123,7 @@ class Trajectory:
     calls: list[CallOutcome]
     breaks: list[Break]
     samples: list[Sample]
+    ending: Ending | None = None  # None if it is masked
 
     @cached_property
     def response(self) -> dict[str, Any]:
