@@ -4,21 +4,23 @@ Every sample is built and checked before the first is sent, because one failure 
 budget are kept; the others are built again, one at a time, as they are written.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from rollstitch.assembly.deliver import Masked, samples_of, trajectory_of
+from rollstitch.assembly.verdict import Verdict
 from rollstitch.records.carrier import CARRIER_FIELDS
 from rollstitch.records.errors import Gone
 from rollstitch.records.requests import Estimator
 from rollstitch.records.response import with_response
 from rollstitch.records.trajectory import MaskReason, Sample, Trajectory
 from rollstitch.records.wire import LazyList, LazyMap, field_by_field
+from rollstitch.service.groups import Member, require_whole_groups
 from rollstitch.service.seal import Snapshot
 from rollstitch.store.protocol import Key, LogPlaces, Seen, Store
-from rollstitch.training.advantages import advantages
+from rollstitch.training.advantages import advantages, group_key
 
 KEPT_BYTES = 64 * 2**20
 _WRITTEN_WHOLE_BYTES = 2 * 2**20
@@ -54,7 +56,10 @@ class Delivery:
         for snapshot in snapshots_read_ahead:
             batch.append(checked := self._checked_in_batch(snapshot, room))
             room -= checked.size
-        for checked, advantage in zip(batch, advantages([each.trajectory for each in batch], estimator), strict=True):
+        trajectories = [each.trajectory for each in batch]
+        require_whole_groups(map(_member, trajectories), None)  # again, for one that was retired meanwhile
+        found = advantages(trajectories, estimator, [_first_prompt(each.verdict) for each in snapshots])
+        for checked, advantage in zip(batch, found, strict=True):
             checked.trajectory.advantage = advantage
             yield self._for_the_wire(checked)
 
@@ -117,6 +122,18 @@ class Delivery:
         if not checked.is_whole:
             trajectory.samples = list(self._samples(checked.snapshot))
         return with_response(trajectory)
+
+
+def _member(trajectory: Trajectory) -> Member:
+    is_retired = any(why.code == "rollout_retired" for why in trajectory.mask_reasons)
+    return Member(trajectory.rollout_id, group_key(trajectory.group_id, trajectory.task_id), is_retired)
+
+
+def _first_prompt(verdict: Verdict) -> Hashable:
+    if not verdict.plans:
+        return None
+    first = verdict.plans[0][0]
+    return first.prompt_digest, first.prompt_length, *first.media
 
 
 def _masked(snapshot: Snapshot, why: MaskReason) -> _Checked:

@@ -4,12 +4,11 @@ import asyncio
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from rollstitch.records.errors import Invalid, RollstitchError, Unavailable, error_for, shown
+from rollstitch.records.errors import RollstitchError, Unavailable, error_for
 from rollstitch.records.replies import Opened, PublicRecord, Run, Runs
 from rollstitch.records.requests import (
     BatchRequest,
@@ -21,11 +20,13 @@ from rollstitch.records.requests import (
     SealRequest,
     Selection,
     View,
+    stated_facts,
 )
 from rollstitch.records.trajectory import MaskReason
 from rollstitch.service import steps
 from rollstitch.service.catalog import pages, scan_for
 from rollstitch.service.delivery import Delivery
+from rollstitch.service.groups import Member, require_whole_groups
 from rollstitch.service.head import Head
 from rollstitch.service.intake import Intake
 from rollstitch.service.lane import Lane
@@ -36,6 +37,7 @@ from rollstitch.service.seal import Sealer, Snapshot, Wait, add_late_reason
 from rollstitch.service.stored_records import Excerpt, excerpt
 from rollstitch.service.workers import Workers
 from rollstitch.store.protocol import Key, Store
+from rollstitch.training.advantages import group_key
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 _CLOCK_SKEW = 60  # seconds, between servers that share a store
@@ -77,7 +79,7 @@ class Service:
 
     async def seal_batch(self, run: str, request: BatchRequest) -> list[Snapshot]:
         asked = [(Key(run, item.rollout_id), item) for item in request.rollouts]
-        if request.group_size is not None:
+        if request.group_size is not None or request.advantage is not None:
             await self._require_whole_groups(asked, request.group_size)
         return await self._seal_all(self.sealer.seal_or_mask, asked, request)
 
@@ -154,20 +156,15 @@ class Service:
             if reasons := snapshot.verdict.reasons:
                 logger.info("masked", extra=snapshot.key._asdict() | {"codes": [why.code for why in reasons]})
 
-    async def _require_whole_groups(self, asked: Sequence[tuple[Key, Facts]], size: int) -> None:
-        def group_of(facts: Facts, rollout: Rollout) -> str | None:
-            return (
-                facts.group_id if facts.group_id is not None or not rollout.head else rollout.head.facts.get("group_id")
-            )
+    async def _require_whole_groups(self, asked: Sequence[tuple[Key, Facts]], size: int | None) -> None:
+        def member(facts: Facts, rollout: Rollout) -> Member:
+            head = rollout.head or Head(0, 0)
+            known = stated_facts(facts) | head.facts
+            group = group_key(known.get("group_id"), known.get("task_id"))
+            return Member(rollout.key.rollout_id, group, head.state == "retired")
 
-        groups = await self.lane.run_all([(key, partial(group_of, facts)) for key, facts in asked])
-        for group, count in Counter(groups).items():
-            if count != size:
-                name = "the rollouts without a group_id" if group is None else f"group {shown(group)}"
-                detail = (
-                    f"{name}: {count} in the batch, but group_size is {size}; send whole groups. Nothing was sealed"
-                )
-                raise Invalid("partial_group", detail)
+        members = await self.lane.run_all([(key, partial(member, facts)) for key, facts in asked])
+        require_whole_groups((each for each in members if isinstance(each, Member)), size)
 
     def _report_late_reason(self, snapshot: Snapshot, late: MaskReason) -> None:
         """Called from a worker thread, which waits so that the record is true before the answer is sent."""

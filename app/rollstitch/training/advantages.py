@@ -2,20 +2,58 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
+from rollstitch.records.errors import Invalid
+from rollstitch.records.media import sorted_spans
 from rollstitch.records.requests import Estimator
 from rollstitch.records.trajectory import Trajectory
 
 GRPO_EPSILON = 1e-6
+GroupKey = tuple[str, str] | None
 
 
-def advantages(trajectories: Sequence[Trajectory], estimator: Estimator) -> list[float | None]:
-    """One per trajectory; None where it is masked or has no reward. Those without a ``group_id`` are one group."""
-    groups: dict[str | None, dict[int, float]] = defaultdict(dict)
+def group_key(group_id: str | None, task_id: str | None) -> GroupKey:
+    if group_id is not None:
+        return "group", group_id
+    return None if task_id is None else ("task", task_id)
+
+
+def group_keys(trajectories: Sequence[Trajectory], first_prompts: Sequence[Hashable] | None = None) -> list[GroupKey]:
+    """A rollout's group is its ``group_id``, or else its ``task_id``. Those with neither must share their first prompt.
+
+    ``first_prompts`` stand for the prompts of trajectories that do not hold their samples.
+    """
+    keys = [group_key(trajectory.group_id, trajectory.task_id) for trajectory in trajectories]
+    unlabelled: dict[Hashable, str] = {}
     for index, trajectory in enumerate(trajectories):
+        if keys[index] is None and not trajectory.mask_sample:
+            prompt = _first_prompt(trajectory) if first_prompts is None else first_prompts[index]
+            unlabelled.setdefault(prompt, trajectory.rollout_id)
+    if len(unlabelled) > 1:
+        one, other, *_ = unlabelled.values()
+        raise Invalid(
+            "missing_group",
+            f"rollouts {one} and {other} have no group_id or task_id and start from different prompts, so nothing "
+            "says whether they share a baseline; give each rollout a group_id",
+        )
+    return keys
+
+
+def _first_prompt(trajectory: Trajectory) -> Hashable:
+    sample = trajectory.samples[0]
+    length = sample.turns[0].start
+    return sample.token_ids[:length].tobytes(), *(span for span in sorted_spans(sample.media) if span[0] < length)
+
+
+def advantages(
+    trajectories: Sequence[Trajectory], estimator: Estimator, first_prompts: Sequence[Hashable] | None = None
+) -> list[float | None]:
+    """One per trajectory; None where it is masked or has no reward."""
+    groups: dict[GroupKey, dict[int, float]] = defaultdict(dict)
+    for index, (trajectory, key) in enumerate(zip(trajectories, group_keys(trajectories, first_prompts), strict=True)):
         if not trajectory.mask_sample and trajectory.reward is not None:
-            groups[trajectory.group_id][index] = trajectory.reward
+            groups[key][index] = trajectory.reward
     found: dict[int, float] = {}
     for rewards in groups.values():
         found.update(zip(rewards, _within_group(list(rewards.values()), estimator), strict=True))
