@@ -97,7 +97,7 @@ def roll_out(client: Client, prompts: list[str], trainer: GRPOTrainer) -> dict[s
         }
         for row, rollout_id in enumerate(rollout_ids)
     )
-    batch = to_trl(trajectories)
+    batch = to_trl(trajectories, temperature=trainer.args.temperature)
     if not all(client.retire(*trajectories)):
         sys.exit(f"step {step}: a rollout changed after it was sealed; seal it again before training on it")
     print(f"step {step}\n  rewards:", *batch["reward"])

@@ -109,7 +109,7 @@ def test_nemo_rl_gets_a_response_for_each_chain_and_a_shared_call_once():
 
 
 def test_prime_rl_gets_each_call_s_own_temperature_and_its_sets():
-    trajectory = chat("r", FIRST_SETS | {"temperature": 0.5}, SECOND_SETS)
+    trajectory = chat("r", FIRST_SETS | {"temperature": 0.5, "logprobs_mode": "processed"}, SECOND_SETS)
     assert to_prime_rl([trajectory], env_name="maths", temperature=2.0) == [
         {
             "token_ids": [1, 7, 2, 3, 4, 5],
@@ -132,7 +132,7 @@ def test_prime_rl_gets_each_call_s_own_temperature_and_its_sets():
         ({}, "has no temperature"),
         ({"temperature": 0.0}, "has temperature 0"),
         ({"temperature": 0.7, "logprobs_mode": "raw"}, "has raw logprobs"),
-        ({"temperature": 0.7, "logprobs_mode": "constrained"}, "has constrained logprobs"),
+        ({"temperature": 0.7, "logprobs_mode": "constrained"}, "was sampled with a grammar"),
     ],
 )
 def test_a_temperature_that_cannot_reproduce_the_logprobs_is_refused(fields, error):

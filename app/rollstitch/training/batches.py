@@ -11,13 +11,14 @@ from rollstitch.records.errors import Invalid
 from rollstitch.records.trajectory import Sample, Trajectory
 from rollstitch.training import columns
 from rollstitch.training.packing import pack
+from rollstitch.training.scoring import Trainer, check_scoring
 from rollstitch.training.selection import LeftOut, Limits, Row, select
 
+_OWN_LOOP = Trainer("the training loop")
 _PER_TOKEN = {
     "input_ids": np.int64,
     "position_ids": np.int64,
     "loss_mask": np.bool_,
-    "logprobs": np.float32,
     "rollout_weights": np.float32,
 }
 
@@ -29,7 +30,7 @@ class _Batch:
     input_ids: Array  # int64
     position_ids: Array  # int64; from 0 in each sample
     loss_mask: Array  # bool; never true at a sample's first token
-    logprobs: Array  # float32
+    logprobs: Array | None  # float32; None with logprobs=False
     rollout_weights: Array  # float32; sums to 1 over each rollout's trained tokens
     advantages: Array | None  # float32; 0 at context. None if no rollout has one
     routed_experts: Array | None  # [..., layers, k]; each sample's last row, and padding, are fillers
@@ -56,14 +57,21 @@ class PackedBatches(list[PackedBatch]):
 
 
 def padded_batch(
-    trajectories: Sequence[Trajectory], *, pad_token_id: int = 0, replay: bool = True, **limits: Unpack[Limits]
+    trajectories: Sequence[Trajectory],
+    *,
+    temperature: float = 1.0,
+    logprobs: bool = True,
+    pad_token_id: int = 0,
+    replay: bool = True,
+    **limits: Unpack[Limits],
 ) -> PaddedBatch:
     """One row a sample, in order, padded on the right."""
     selection = select(trajectories, **limits)
     lengths = np.array([row.length for row in selection.rows], np.int64)
     width = int(lengths.max(initial=0))
     places = [(number, slice(row.length)) for number, row in enumerate(selection.rows)]
-    fields = _Source(selection.rows, replay).fields(range(len(lengths)), places, (len(lengths), width))
+    source = _Source(selection.rows, temperature, logprobs, replay)
+    fields = source.fields(range(len(lengths)), places, (len(lengths), width))
     attention_mask = np.arange(width) < lengths[:, None]
     if pad_token_id:
         fields["input_ids"][~attention_mask] = pad_token_id
@@ -71,7 +79,13 @@ def padded_batch(
 
 
 def packed_batches(
-    trajectories: Sequence[Trajectory], max_tokens: int, *, replay: bool = True, **limits: Unpack[Limits]
+    trajectories: Sequence[Trajectory],
+    max_tokens: int,
+    *,
+    temperature: float = 1.0,
+    logprobs: bool = True,
+    replay: bool = True,
+    **limits: Unpack[Limits],
 ) -> PackedBatches:
     """Whole samples end to end, at most ``max_tokens`` a batch. A rollout's samples may land in several batches."""
     if not 0 < max_tokens <= np.iinfo(INT32).max:
@@ -79,7 +93,7 @@ def packed_batches(
     max_length = limits.get("max_length")
     limits["max_length"] = max_tokens if max_length is None else min(max_length, max_tokens)
     selection = select(trajectories, **limits)
-    source, lengths = _Source(selection.rows, replay), [row.length for row in selection.rows]
+    source, lengths = _Source(selection.rows, temperature, logprobs, replay), [row.length for row in selection.rows]
     batches = PackedBatches()
     batches.left_out = selection.left_out
     for members in pack(lengths, max_tokens):
@@ -93,8 +107,10 @@ def packed_batches(
 class _Source:
     """Checks all the rows together, so that every batch made of them has the same fields and types."""
 
-    def __init__(self, rows: list[Row], replay: bool) -> None:
+    def __init__(self, rows: list[Row], temperature: float, logprobs: bool, replay: bool) -> None:
+        check_scoring(rows, _OWN_LOOP, temperature, logprobs)
         self._rows = rows
+        self._has_logprobs = logprobs
         self._rewards = columns.all_or_none(rows, "reward")
         self._advantages = columns.all_or_none(rows, "advantage")
         self._routes = columns.routes(rows) if replay else None
@@ -104,6 +120,8 @@ class _Source:
     def fields(self, members: Sequence[int], places: Sequence[Any], shape: tuple[int, ...]) -> dict[str, Any]:
         rows = [self._rows[member] for member in members]
         arrays: dict[str, Array] = {name: np.zeros(shape, dtype) for name, dtype in _PER_TOKEN.items()}
+        if self._has_logprobs:
+            arrays["logprobs"] = np.zeros(shape, FLOAT32)
         if self._advantages:
             arrays["advantages"] = np.zeros(shape, FLOAT32)
         if self._routes:
@@ -114,13 +132,15 @@ class _Source:
             arrays["input_ids"][place] = sample.token_ids
             arrays["position_ids"][place] = self._positions[: row.length]
             arrays["loss_mask"][place] = sample.loss_mask
-            arrays["logprobs"][place] = sample.logprobs
+            if self._has_logprobs:
+                arrays["logprobs"][place] = sample.logprobs
             arrays["rollout_weights"][place] = columns.on_trained_tokens(row, 1 / sample.rollout_trained_tokens)
             if self._advantages:
                 arrays["advantages"][place] = columns.on_trained_tokens(row, self._advantages[member])
             if self._routes:
                 arrays["routed_experts"][place][:-1] = self._routes[member]
         return {
+            "logprobs": None,
             "advantages": None,
             "routed_experts": None,
             **arrays,

@@ -107,15 +107,5 @@ def temperatures(row: Row, default: float | None) -> Array:
     """float32[T]: what the trainer must divide the logits by to reproduce the logprobs; 1 at context."""
     values = np.ones(row.length, FLOAT32)
     for turn in row.sample.turns:
-        value = default if turn.temperature is None else turn.temperature
-        if value is None:
-            fault = "has no temperature; capture it, or pass temperature="
-        elif not 0 < value < np.inf:
-            fault = f"has temperature {value}, which logits cannot be divided by; sample above 0"
-        elif turn.logprobs_mode in ("raw", "constrained") and value != 1:
-            fault = f"has {turn.logprobs_mode} logprobs, from before its temperature of {value}; capture processed ones"
-        else:
-            values[turn.start : turn.end] = value
-            continue
-        raise Invalid("invalid_temperature", f"rollout {row.rollout_id}: call {turn.model_call_id} {fault}")
+        values[turn.start : turn.end] = default if turn.temperature is None else turn.temperature
     return values

@@ -10,17 +10,27 @@ from rollstitch.records.arrays import Array
 from rollstitch.records.response import response_of
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.training import columns
+from rollstitch.training.scoring import Trainer, check_scoring
 from rollstitch.training.selection import Layout, Limits, Row, select
+
+_NEMO_RL = Trainer("NeMo RL", to_recompute=None)
 
 
 def to_nemo_rl(
-    trajectories: Sequence[Trajectory], *, replay: bool = True, routes_dtype: str = "int16", **limits: Unpack[Limits]
+    trajectories: Sequence[Trajectory],
+    *,
+    temperature: float = 1.0,
+    logprobs: bool = True,
+    replay: bool = True,
+    routes_dtype: str = "int16",
+    **limits: Unpack[Limits],
 ) -> Layout:
     """One result a sample. ``routes_dtype`` is NeMo RL's ``routed_experts_dtype``, which it casts to unchecked.
 
     There are no placeholders: NeMo RL trains on every generated token of a response, and refuses one that has none.
     """
     selection = select(trajectories, **limits)
+    check_scoring(selection.rows, _NEMO_RL, temperature, logprobs)
     routes = columns.routes(selection.rows, routes_dtype) if replay else None
     results = [
         _result(row, columns.with_filler(routes[number], routes_dtype) if routes else None)

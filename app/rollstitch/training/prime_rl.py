@@ -5,7 +5,10 @@ from typing import Any, Unpack
 
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.training import columns
+from rollstitch.training.scoring import Trainer, check_scoring
 from rollstitch.training.selection import Layout, Limits, select
+
+_PRIME_RL = Trainer("prime-rl", to_recompute=None, to_replay_sets="pass replay=True", temperature_by_token=True)
 
 
 def to_prime_rl(
@@ -13,12 +16,14 @@ def to_prime_rl(
     *,
     env_name: str = "rollstitch",
     temperature: float | None = None,
+    logprobs: bool = True,
     replay: bool = True,
     **limits: Unpack[Limits],
 ) -> Layout:
     """``temperature`` is for calls that were captured without one. The last row of the routes is a filler."""
     selection = select(trajectories, **limits)
     rows = selection.rows
+    check_scoring(rows, _PRIME_RL, temperature, logprobs, replays_sets=replay)
     samples: list[dict[str, Any]] = [
         {
             "token_ids": row.sample.token_ids.tolist(),

@@ -8,14 +8,19 @@ import numpy as np
 from rollstitch.records.arrays import INT32
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.training import columns
+from rollstitch.training.scoring import Trainer, check_scoring
 from rollstitch.training.selection import Layout, Limits, Row, select
 
+_SLIME = Trainer("slime", to_replay_sets="pass replay=True and, as top_p=, a --rollout-top-p below 1")
 _STATUSES: dict[str | None, str] = {"length": "truncated", "abort": "aborted"}
 
 
 def to_slime(
     trajectories: Sequence[Trajectory],
     *,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    logprobs: bool = True,
     first_index: int = 0,
     first_group_index: int = 0,
     one_row_per_rollout: bool = False,
@@ -26,10 +31,13 @@ def to_slime(
     """Rollouts and groups are numbered in order, from ``first_index`` and ``first_group_index``."""
     selection = select(trajectories, one_row_per_rollout=one_row_per_rollout, **limits)
     rows = selection.rows
+    # slime ignores the sets unless its own top_p is below 1.
+    check_scoring(rows, _SLIME, temperature, logprobs, replays_sets=replay and top_p != 1)
     group_ids = dict.fromkeys(trajectory.group_id for trajectory in trajectories)
     groups = {group_id: number for number, group_id in enumerate(group_ids, first_group_index)}
     samples = [
-        _sample(row, first_index + row.index, groups[row.trajectory.group_id], placeholder_reward) for row in rows
+        _sample(row, logprobs, first_index + row.index, groups[row.trajectory.group_id], placeholder_reward)
+        for row in rows
     ]
     if replay and (routes := columns.routes(rows)):
         for sample, experts in zip(samples, routes, strict=True):
@@ -41,7 +49,7 @@ def to_slime(
     return Layout(samples, selection)
 
 
-def _sample(row: Row, index: int, group_index: int, placeholder_reward: float | None) -> dict[str, Any]:
+def _sample(row: Row, logprobs: bool, index: int, group_index: int, placeholder_reward: float | None) -> dict[str, Any]:
     sample, start = row.sample, row.prompt_length
     return {
         "index": index,
@@ -50,7 +58,7 @@ def _sample(row: Row, index: int, group_index: int, placeholder_reward: float | 
         "tokens": sample.token_ids.tolist(),
         "response_length": row.length - start,
         "loss_mask": sample.loss_mask[start:].view(np.uint8).tolist(),
-        "rollout_log_probs": sample.logprobs[start:].tolist(),
+        "rollout_log_probs": sample.logprobs[start:].tolist() if logprobs else None,
         "reward": placeholder_reward if row.left_out else columns.required(row, "reward"),
         "status": "failed" if row.left_out else _STATUSES.get(sample.turns[-1].finish_reason, "completed"),
         "remove_sample": row.left_out is not None,

@@ -7,17 +7,26 @@ import numpy as np
 
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.training import columns
+from rollstitch.training.scoring import Trainer, check_scoring
 from rollstitch.training.selection import Layout, Limits, Row, select
+
+_TINKER = Trainer("Tinker", to_recompute=None)
 
 
 def to_tinker(
-    trajectories: Sequence[Trajectory], *, weigh_by_rollout: bool = False, **limits: Unpack[Limits]
+    trajectories: Sequence[Trajectory],
+    *,
+    temperature: float = 1.0,
+    logprobs: bool = True,
+    weigh_by_rollout: bool = False,
+    **limits: Unpack[Limits],
 ) -> Layout:
     """Tinker sums over tokens and has no mask, so context has an advantage of 0.
 
     ``weigh_by_rollout`` divides each advantage by its rollout's trained tokens, so that long rollouts count no more.
     """
     selection = select(trajectories, **limits)
+    check_scoring(selection.rows, _TINKER, temperature, logprobs)
     return Layout((_datum(row, weigh_by_rollout) for row in selection.rows), selection)
 
 

@@ -1,0 +1,130 @@
+"""Refuses a call whose logprobs the trainer would not get again from the same weights.
+
+A trainer divides the logits by a temperature, and some then renormalise over each token's sampling set. Whatever else
+shaped the distribution would reach the loss as a false importance ratio.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rollstitch.records.errors import Invalid, shown
+from rollstitch.records.sampling import NO_PENALTY, NO_TRUNCATION
+from rollstitch.records.trajectory import Sample, Turn
+from rollstitch.training.selection import Row
+
+
+@dataclass(frozen=True, slots=True)
+class Trainer:
+    """What a trainer can do, in the words of a refusal."""
+
+    name: str
+    to_recompute: str | None = "pass logprobs=False"  # None if it cannot do without the old logprobs
+    to_replay_sets: str | None = None  # None if it takes no sampling sets
+    temperature_by_token: bool = False
+
+
+def check_scoring(
+    rows: Sequence[Row], trainer: Trainer, temperature: float | None, logprobs: bool, replays_sets: bool = False
+) -> None:
+    """``temperature`` is the trainer's. Where it has one for each token, it is for calls that state none."""
+    is_optional = temperature is None and trainer.temperature_by_token
+    if not is_optional and not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
+        raise Invalid("invalid_request", f"temperature is {shown(temperature)}; pass the trainer's, which is above 0")
+    if trainer.to_recompute:
+        otherwise = f"or {trainer.to_recompute}, for {trainer.name} to recompute the old logprobs"
+    else:
+        otherwise = f"as {trainer.name} cannot recompute the old logprobs"
+        if not logprobs:
+            raise Invalid("invalid_request", f"logprobs is False; leave it out, {otherwise}")
+    for row in rows:
+        for turn in row.sample.turns:
+            if fault := _temperature_fault(turn, trainer, temperature):
+                raise _refusal("invalid_temperature", row, turn, fault)
+            if logprobs and (
+                fault := _shaping_fault(turn, trainer)
+                or _mode_fault(turn, temperature)
+                or _truncation_fault(turn, row.sample, trainer, replays_sets)
+            ):
+                raise _refusal("invalid_logprobs", row, turn, f"{fault}, {otherwise}")
+
+
+def _refusal(code: str, row: Row, turn: Turn, fault: str) -> Invalid:
+    return Invalid(code, f"rollout {row.rollout_id}: call {turn.model_call_id} {fault}")
+
+
+def _temperature_fault(turn: Turn, trainer: Trainer, temperature: float | None) -> str | None:
+    sampled_at = turn.temperature
+    if sampled_at is None:
+        if temperature is None:
+            return "has no temperature; capture it, or pass temperature="
+        if turn.logprobs_mode and not trainer.temperature_by_token:
+            return f"has {turn.logprobs_mode} logprobs but no temperature; capture the one that the engine applied"
+        return None
+    if not 0 < sampled_at < math.inf:
+        return f"has temperature {sampled_at}, which logits cannot be divided by; sample above 0"
+    if trainer.temperature_by_token or _same(sampled_at, temperature):
+        return None
+    return (
+        f"was sampled at temperature {sampled_at}, but {trainer.name} scores at {temperature}; "
+        "sample and train at one temperature, and pass it as temperature="
+    )
+
+
+def _shaping_fault(turn: Turn, trainer: Trainer) -> str | None:
+    causes = [*_changed(turn, NO_PENALTY), *(turn.sampling or {}).get("shaped_by", ())]
+    if not causes and turn.logprobs_mode == "constrained":
+        causes = ["a grammar (its logprobs are constrained)"]
+    if not causes:
+        return None
+    return f"was sampled with {', '.join(causes)}, which {trainer.name} does not apply; sample without that"
+
+
+def _mode_fault(turn: Turn, default: float | None) -> str | None:
+    temperature = default if turn.temperature is None else turn.temperature
+    if turn.logprobs_mode == "processed" or _is_silent(turn) or _same(1.0, temperature):
+        return None
+    return _not_processed(turn, f"its temperature of {temperature}")
+
+
+def _truncation_fault(turn: Turn, sample: Sample, trainer: Trainer, replays_sets: bool) -> str | None:
+    settings = _changed(turn, NO_TRUNCATION)
+    sizes = sample.sampling_mask.counts[turn.start : turn.end] if sample.sampling_mask else None
+    if not settings and (sizes is None or _is_silent(turn) or not sizes.any()):
+        return None
+    cause = ", ".join(settings) or "a sampling_mask"
+    if not replays_sets:
+        cure = "sample with top_p=1, top_k=0 and min_p=0"
+        if trainer.to_replay_sets:
+            cure += f", or capture its sampling_mask and {trainer.to_replay_sets}"
+        return f"was sampled with {cause}, but {trainer.name} would score it over the whole vocabulary; {cure}"
+    if sizes is None or not sizes.all():
+        return f"was sampled with {cause}, but not every token has its set; capture sampling_mask for each"
+    if turn.logprobs_mode == "processed" or _is_silent(turn):
+        return None
+    return _not_processed(turn, f"truncation by {cause}")
+
+
+def _not_processed(turn: Turn, step: str) -> str:
+    if turn.logprobs_mode is None:
+        return f"has no logprobs_mode to say whether its logprobs are from before or after {step}; capture it"
+    return (
+        f"has {turn.logprobs_mode} logprobs, from before {step}; "
+        "capture processed ones (for vLLM, --logprobs-mode processed_logprobs)"
+    )
+
+
+def _is_silent(turn: Turn) -> bool:
+    """A sender who states neither answers for its own logprobs."""
+    return turn.temperature is None and turn.logprobs_mode is None
+
+
+def _changed(turn: Turn, neutral: dict[str, float]) -> list[str]:
+    if not (sampling := turn.sampling):
+        return []
+    return [f"{name}={sampling[name]}" for name, value in neutral.items() if sampling.get(name, value) != value]
+
+
+def _same(temperature: float, other: float | None) -> bool:
+    """Some engines report a setting as the float32 that they hold."""
+    return other is not None and math.isclose(temperature, other, rel_tol=1e-6)
