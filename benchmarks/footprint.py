@@ -1,10 +1,11 @@
 """A store that lasts for one measurement, and the room that it takes."""
 
-import sqlite3
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+
+import apsw
 
 from rollstitch.store.sqlite_file import FILE_NAME
 
@@ -24,5 +25,5 @@ def used_bytes(store: Path) -> int:
     """Without the pages that wait to be used again."""
     query = "SELECT (page_count - freelist_count) * page_size"
     query += " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-    with closing(sqlite3.connect(store / FILE_NAME)) as database:
+    with closing(apsw.Connection(str(store / FILE_NAME))) as database:
         return database.execute(query).fetchone()[0]

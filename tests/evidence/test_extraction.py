@@ -1,8 +1,8 @@
 import math
 import random
-import sqlite3
 from contextlib import closing
 
+import apsw
 import pytest
 
 from rollstitch import AsyncClient, Conflict, NotFound
@@ -56,7 +56,7 @@ async def test_promotion_checks_refuse_with_the_figure(evidence, client):
 async def test_a_corrupt_record_is_refused_by_name_and_never_left_out(start_server, tmp_path, table, column):
     async with AsyncClient(start_server(tmp_path).url) as client:
         await fill(client)
-        with closing(sqlite3.connect(tmp_path / FILE_NAME)) as db, db:
+        with closing(apsw.Connection(str(tmp_path / FILE_NAME))) as db, db:
             epoch = "(SELECT epoch FROM rollouts WHERE rollout_id = 'r2')"
             db.execute(f"UPDATE {table} SET {column} = zeroblob(40) WHERE epoch = {epoch}")
         with pytest.raises(Conflict, match="store_corrupt: the stored records of r2 fail"):

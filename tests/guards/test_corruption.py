@@ -1,8 +1,8 @@
 """One bit of the store is flipped while the server is down."""
 
-import sqlite3
 from contextlib import closing
 
+import apsw
 import httpx
 import pytest
 
@@ -36,7 +36,7 @@ def damaged(tmp_path_factory):
                 if state == "sealed":
                     seal(http, name).raise_for_status()
             server.stop()
-            with closing(sqlite3.connect(server.store / FILE_NAME)) as database, database:
+            with closing(apsw.Connection(str(server.store / FILE_NAME))) as database, database:
                 for part, state in CASES:
                     flip_a_bit(database, f"{part}-{state}", part)
             server.restart()

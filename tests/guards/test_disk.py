@@ -1,11 +1,11 @@
 import gzip
 import os
 import resource
-import sqlite3
 import subprocess
 import sys
 from contextlib import closing
 
+import apsw
 import httpx
 import pytest
 
@@ -54,7 +54,7 @@ async def test_retired_space_is_used_again(module_server, guarded):
         assert used_bytes(module_server.store) > 2e6
         for name in names:
             assert await retire(guarded, await seal(guarded, name))
-        with closing(sqlite3.connect(module_server.store / FILE_NAME)) as database:
+        with closing(apsw.Connection(str(module_server.store / FILE_NAME))) as database:
             return database.execute("PRAGMA page_count").fetchone()[0]
 
     first, *_, last = [await pages_after_a_step(step) for step in range(3)]
@@ -68,7 +68,7 @@ async def test_retention_deletes_old_rollouts_in_any_state_and_spares_young_ones
         await seal(http, "sealed")
         await retire(http, await seal(http, "retired"))
     server.stop()
-    with closing(sqlite3.connect(tmp_path / FILE_NAME)) as database, database:
+    with closing(apsw.Connection(str(tmp_path / FILE_NAME))) as database, database:
         for name, stored in database.execute("SELECT rollout_id, head FROM rollouts").fetchall():
             head = Head.read(stored)
             head.opened -= (59 if name == "young" else 61) * 60 * 10**6

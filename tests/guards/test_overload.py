@@ -1,7 +1,8 @@
 import asyncio
-import sqlite3
 import time
 from contextlib import closing, contextmanager
+
+import apsw
 
 from rollstitch import AsyncClient
 from rollstitch.store.sqlite_file import FILE_NAME
@@ -15,7 +16,7 @@ SHED_PUSHES = 'rollstitch_requests_total{route="POST /v1/captures",status="429"}
 
 @contextmanager
 def commits_held_up(server):
-    with closing(sqlite3.connect(server.store / FILE_NAME)) as database:
+    with closing(apsw.Connection(str(server.store / FILE_NAME))) as database:
         database.execute("BEGIN IMMEDIATE")
         yield
 

@@ -1,4 +1,4 @@
-"""What `tests/data/store-format-1.sqlite3.gz` was given: one of everything that a store can hold."""
+"""What the stores in `tests/data/store-format-1.*` were given: one of everything that a store can hold."""
 
 from tests.support import call, event
 

@@ -126,6 +126,7 @@ def test_a_full_server_clears_a_log_whatever_shares_the_batch(empty_redis, backe
 def test_deleting_every_rollout_leaves_no_key_behind(empty_redis):
     redis = empty_redis()
     store, key = open_store(redis.url), Key("run", "r")
+    at_first = set(redis.nodes[0].client.keys())
     store.commit([Change(key, Seen(), 1, [Row(b"entry", b"payload")], FILING, b"record", {"open": 1})])
     store.commit([Change(key, Seen(1, 1, 1), 0, [], totals={"open": -1})])
-    assert redis.nodes[0].client.keys() == [b"rollstitch:meta"]
+    assert set(redis.nodes[0].client.keys()) == at_first

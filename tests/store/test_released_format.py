@@ -1,20 +1,48 @@
 """A store written in a released format opens whole. Never write its file again: add a migration instead."""
 
 import gzip
+from contextlib import closing
 from pathlib import Path
+
+import apsw
+import msgpack
+import pytest
 
 from rollstitch import Client, assemble
 from rollstitch.records import wire
+from rollstitch.store.protocol import FORMAT_VERSION
 from rollstitch.store.sqlite_file import FILE_NAME
 from tests.store.format_1 import chain
 from tests.support import call, codes, trained_tokens
 
-WRITTEN = Path(__file__).parents[1] / "data" / "store-format-1.sqlite3.gz"
+
+def written(name):
+    return gzip.decompress((Path(__file__).parents[1] / "data" / name).read_bytes())
 
 
-def test_a_store_of_format_1_opens_whole(start_server, tmp_path):
-    (tmp_path / FILE_NAME).write_bytes(gzip.decompress(WRITTEN.read_bytes()))
-    with Client(start_server(tmp_path).url) as client:
+def test_an_embedded_store_of_format_1_opens_whole_and_is_raised_to_this_format(start_server, tmp_path):
+    (tmp_path / FILE_NAME).write_bytes(written("store-format-1.sqlite3.gz"))
+    assert_whole(start_server(tmp_path))
+    with closing(apsw.Connection(str(tmp_path / FILE_NAME))) as db:
+        assert db.pragma("user_version") == FORMAT_VERSION > 1
+
+
+@pytest.mark.parametrize("backend", ["redis", "cluster"])
+def test_a_redis_store_of_format_1_opens_whole_and_is_raised_to_this_format(start_server, empty_redis, backend):
+    from rollstitch.store.redis_connection import RedisConnection
+
+    url = empty_redis(backend).url
+    with RedisConnection(url).client as redis:
+        for command in msgpack.unpackb(written("store-format-1.redis.msgpack.gz")):
+            redis.execute_command(*command)
+        before = redis.hgetall("rollstitch:meta")
+        assert before[b"format"] == b"1"
+        assert_whole(start_server(url))
+        assert redis.hgetall("rollstitch:meta") == before | {b"format": b"%d" % FORMAT_VERSION}
+
+
+def assert_whole(server):
+    with Client(server.url) as client:
         sealed = client.trajectory("sealed")
         assert wire.dumps(sealed.samples) == wire.dumps(assemble(chain("sealed"), reward=0.5).samples)
         assert sealed.samples[0].routed_experts.tolist() == [[[1, 300]], [[2, 3]], [[4, 5]]]

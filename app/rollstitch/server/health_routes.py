@@ -30,7 +30,7 @@ async def healthz(exchange: Exchange) -> Response:
 
 @routes.add("GET", "/readyz", OPEN, reply=Health)
 async def readyz(exchange: Exchange) -> Response:
-    """The store is reachable and writable."""
+    """The store is reachable, writable, and still the one that this server opened."""
     await exchange.request.app.state.probe.result()
     return exchange.reply(Health())
 

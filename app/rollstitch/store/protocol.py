@@ -2,7 +2,8 @@
 
 A rollout is a head, an append-only log of entries with their payloads, and a public record. Its *epoch* names its log,
 and changes whenever the log is cleared. Its *revision* rises with every change. Methods block and are thread-safe; one
-that cannot reach the store raises `Unavailable`.
+that cannot reach the store raises `Unavailable`. A commit or a probe finds out if the store is no longer the one that
+was opened, and from then on every read and write raises `StoreReplaced`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import NamedTuple, Protocol
 from rollstitch.records.errors import Unavailable
 from rollstitch.records.log import Row
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # rows of format 1 are valid as they are, so opening such a store only raises its number
 ACTIVITY_MINUTES = 24 * 60  # how far back a store keeps its activity, at least
 
 
@@ -128,6 +129,15 @@ class StoreFull(Unavailable):
 
     def __init__(self) -> None:
         super().__init__("store_full", "the store has no room; free some, then send this again")
+
+
+class StoreReplaced(Unavailable):
+    def __init__(self, how: str) -> None:
+        super().__init__(
+            "store_replaced",
+            f"{how}, so acknowledged records may be gone; restart this server, "
+            "and run the rollouts that were open again as new attempts",
+        )
 
 
 class UnusableStore(Exception):

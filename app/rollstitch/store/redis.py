@@ -5,6 +5,7 @@ import uuid
 import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgpack
@@ -38,13 +39,22 @@ _MOST_LOOKED_AT = 2000  # by one script, in search of rare labels
 
 
 class _Part(NamedTuple):
-    """One rollout's share of a script call."""
+    """One rollout's or shard's share of a script call."""
 
     prefix: str
     keys: list[str]
     arguments: list[Any]
     size: int = 0
     frees_memory: bool = False
+
+
+@dataclass(slots=True)
+class _Stamp:
+    """A shard as this server last saw it."""
+
+    key: str
+    id: bytes
+    commits: int
 
 
 def _prefix_of(key: Key) -> str:
@@ -60,6 +70,7 @@ class RedisStore:
         self._redis = RedisConnection(url)
         try:
             self.store_id = self._prepare(waive_durability)
+            self._stamps = {prefix: self._stamp(f"{prefix}stamp") for prefix in _PREFIXES}
         except FAILURES as error:
             raise self._redis.unusable(error) from None
 
@@ -70,14 +81,16 @@ class RedisStore:
                 f"{where} could lose acknowledged records: {'; '.join(faults)}. "
                 "Change that, or accept the risk with --waive-durability"
             )
-        check_format(int(client.hget(_META, "format") or 0), where)
-        if not client.hexists(_META, "store_id"):  # a full server refuses even a write that would change nothing
-            client.hsetnx(_META, "format", FORMAT_VERSION)
-            client.hsetnx(_META, "store_id", uuid.uuid4().hex)
-        return str(client.hget(_META, "store_id").decode())
+        version, store_id = client.eval(scripts.OPEN, 1, _META, FORMAT_VERSION, uuid.uuid4().hex)
+        check_format(int(version), where)
+        return str(store_id.decode())
+
+    def _stamp(self, key: str) -> _Stamp:
+        stamp_id, commits = self._redis.client.eval(scripts.STAMP, 1, key, uuid.uuid4().hex)
+        return _Stamp(key, stamp_id, int(commits))
 
     def _run_for_each(self, script: str, parts: list[_Part]) -> list[Any]:
-        """One reply per part, from as few calls as slots allow."""
+        """One reply per part, from as few calls as slots allow. Each part also checks its shard's stamp."""
         calls: list[list[int]] = []
         filling: dict[str, tuple[list[int], int]] = {}
         # A full server stops a script at its first write unless that one frees memory, so those go first.
@@ -89,16 +102,29 @@ class RedisStore:
                 size = 0
             places.append(place)
             filling[slot] = places, size + part.size
-        commands = []
-        for places in calls:
-            keys = [key for place in places for key in parts[place].keys]
-            commands.append(
-                ["EVAL", script, len(keys), *keys, *(a for place in places for a in parts[place].arguments)]
-            )
+        commands = [self._command(script, [parts[place] for place in places]) for places in calls]
         replies: dict[int, Any] = {}
         for places, reply in zip(calls, self._run_all(commands), strict=True):
             replies.update(zip(places, reply, strict=True))
-        return [replies[place] for place in range(len(parts))]
+        return [self._checked(part, replies[place]) for place, part in enumerate(parts)]
+
+    def _command(self, script: str, parts: list[_Part]) -> Command:
+        keys: list[str] = []
+        arguments: list[Any] = []
+        for part in parts:
+            stamp = self._stamps[part.prefix]
+            keys += [stamp.key, *part.keys]
+            arguments += [stamp.id, stamp.commits, *part.arguments]
+        return ["EVAL", script, len(keys), *keys, *arguments]
+
+    def _checked(self, part: _Part, reply: list[Any]) -> list[Any]:
+        commits, *rest = reply
+        if commits is None:
+            self._redis.is_replaced = True
+            self._redis.refuse_if_replaced()
+        stamp = self._stamps[part.prefix]
+        stamp.commits = max(stamp.commits, commits)
+        return rest
 
     def _run_all(self, commands: Sequence[Command]) -> list[Any]:
         return [self._redis.run(*commands[0])] if len(commands) == 1 else self._redis.run_all(commands)
@@ -133,7 +159,8 @@ class RedisStore:
 
     def commit(self, changes: Sequence[Change]) -> list[bool]:
         minute = int(time.time()) // 60
-        return [bool(applied) for applied in self._run_for_each(scripts.COMMIT, [_commit(c, minute) for c in changes])]
+        parts = [_commit(change, minute) for change in changes]
+        return [bool(applied) for (applied,) in self._run_for_each(scripts.COMMIT, parts)]
 
     def scan(self, scan: Scan) -> list[Found]:
         """Merges the shards. Each round is complete only as far as the shard that got least far."""
@@ -184,7 +211,7 @@ class RedisStore:
         return self._redis.used_memory()
 
     def probe(self) -> None:
-        self._on_every_shard(lambda prefix: ["INCRBY", f"{prefix}probes", 1])
+        self._run_for_each(scripts.PROBE, [_Part(prefix, [f"{prefix}probes"], []) for prefix in _PREFIXES])
 
     def close(self) -> None:
         self._redis.client.close()

@@ -12,7 +12,7 @@ from redis.exceptions import OutOfMemoryError, RedisClusterException
 from redis.retry import Retry
 
 from rollstitch.records.errors import Unavailable
-from rollstitch.store.protocol import StoreFull, UnusableStore
+from rollstitch.store.protocol import StoreFull, StoreReplaced, UnusableStore
 
 Command = Sequence[Any]
 FAILURES = (RedisError, RedisClusterException)
@@ -22,6 +22,7 @@ class RedisConnection:
     def __init__(self, url: str) -> None:
         self.where = _without_password(url)
         self.is_cluster = url.partition("://")[0].endswith("+cluster")
+        self.is_replaced = False
         kind: Any = RedisCluster if self.is_cluster else Redis
         # The service's clients retry, with a deadline. Retrying long here as well would only hold up the lane.
         options: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "socket_timeout": 60, "socket_connect_timeout": 2}
@@ -37,8 +38,13 @@ class RedisConnection:
     def unusable(self, error: Exception) -> UnusableStore:
         return UnusableStore(f"cannot use the store at {self.where} ({error}); check --store")
 
+    def refuse_if_replaced(self) -> None:
+        if self.is_replaced:
+            raise StoreReplaced("Redis was flushed, swapped or rolled back")
+
     def run(self, *command: Any) -> Any:
         """For a command whose reply needs no conversion, as a hash's does."""
+        self.refuse_if_replaced()
         with _reaching():
             if self.is_cluster:
                 return self.client.execute_command(*command)
@@ -53,6 +59,7 @@ class RedisConnection:
 
     def run_all(self, commands: Sequence[Command]) -> list[Any]:
         """In one round trip to each server. Not atomic: if this raises, any of them may have run."""
+        self.refuse_if_replaced()
         with _reaching():
             pipeline = self.client.pipeline(transaction=False)
             for command in commands:

@@ -1,12 +1,13 @@
 """The embedded store: one SQLite file in WAL mode. A batch of changes is one transaction and one sync."""
 
-import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
+import apsw
 import orjson
 
 from rollstitch.store.protocol import (
@@ -35,16 +36,16 @@ class SqliteStore:
         self._pruned_in = 0
 
     def read(self, wanted: Mapping[Key, Seen]) -> list[Stored | None]:
-        with self._file.reader() as db, db:
-            db.execute("BEGIN")  # so that a head and its log are of one instant
-            heads = db.execute(_HEADS, [orjson.dumps(list(map(tuple, wanted))).decode()]).fetchall()
-            return [_with_entries(db, seen, *head) for seen, head in zip(wanted.values(), heads, strict=True)]
+        with self._file.reader() as db, db:  # one transaction, so that a head and its log are of one instant
+            heads: list[Any] = db.execute(_HEADS, [orjson.dumps(list(map(tuple, wanted))).decode()]).fetchall()
+            found = [_with_entries(db, seen, *head) for seen, head in zip(wanted.values(), heads, strict=True)]
+        return found
 
     def payloads(self, wanted: Sequence[LogPlaces]) -> list[list[bytes | None]]:
         query = "SELECT payload FROM json_each(?) AS wanted LEFT JOIN log ON epoch = ? AND position = wanted.value"
-        with self._file.reader() as db, db:
-            db.execute("BEGIN")  # one read lock for them all
-            return [[row[0] for row in db.execute(query, (str(list(indexes)), epoch))] for _, epoch, indexes in wanted]
+        with self._file.reader() as db, db:  # one read lock for them all
+            found = [[row[0] for row in db.execute(query, (str(list(indexes)), epoch))] for _, epoch, indexes in wanted]
+        return found
 
     def record(self, key: Key) -> Found | None:
         with self._file.reader() as db:
@@ -52,7 +53,7 @@ class SqliteStore:
         return Found(*row) if row else None
 
     def commit(self, changes: Sequence[Change]) -> list[bool]:
-        with self._file.transaction("BEGIN IMMEDIATE") as db:
+        with self._file.transaction() as db:
             applied = [_apply_to_head(db, change) for change in changes]
             rows = [
                 (change.epoch, index, *row)
@@ -64,7 +65,7 @@ class SqliteStore:
             self._count(db, compress(changes, applied))
         return applied
 
-    def _count(self, db: sqlite3.Connection, changes: Iterable[Change]) -> None:
+    def _count(self, db: apsw.Connection, changes: Iterable[Change]) -> None:
         now = int(time.time()) // 60
         sums: dict[tuple[int, str, str], int] = defaultdict(int)
         for change in changes:
@@ -90,12 +91,12 @@ class SqliteStore:
             values += scan.after
         query += " ORDER BY opened DESC, rollout_id DESC" if scan.newest_first else " ORDER BY opened, rollout_id"
         with self._file.reader() as db:
-            rows = db.execute(query + " LIMIT ?", [scan.run, since, until, *values, scan.limit]).fetchall()
-        return [Found(*row) for row in rows]
+            rows = db.execute(query + " LIMIT ?", [scan.run, since, until, *values, scan.limit])
+            return [Found(*row) for row in rows]
 
     def runs(self) -> dict[str, int]:
         with self._file.reader() as db:
-            return dict(db.execute("SELECT run, count(*) FROM rollouts GROUP BY run").fetchall())
+            return dict(db.execute("SELECT run, count(*) FROM rollouts GROUP BY run"))
 
     def totals(self, run: str) -> dict[str, int]:
         with self._file.reader() as db:
@@ -110,7 +111,7 @@ class SqliteStore:
         return self._file.size()
 
     def probe(self) -> None:
-        with self._file.transaction("BEGIN IMMEDIATE") as db:
+        with self._file.transaction() as db:
             db.execute("UPDATE meta SET value = value + 1 WHERE name = 'probes'")
 
     def close(self) -> None:
@@ -118,7 +119,7 @@ class SqliteStore:
 
 
 def _with_entries(
-    db: sqlite3.Connection, seen: Seen, epoch: int | None, revision: int, length: int, head: bytes
+    db: apsw.Connection, seen: Seen, epoch: int | None, revision: int, length: int, head: bytes
 ) -> Stored | None:
     if epoch is None:
         return None
@@ -129,25 +130,25 @@ def _with_entries(
     return Stored(epoch, revision, head, [found.get(index, b"") for index in range(start, length)])
 
 
-def _apply_to_head(db: sqlite3.Connection, change: Change) -> bool:
+def _apply_to_head(db: apsw.Connection, change: Change) -> bool:
     """Everything but the new rows, which the batch inserts together."""
     seen, filing = change.seen, change.filing
     revision, length = seen.revision + 1, change.first_index + len(change.rows)
     if not change.epoch:
-        applied = db.execute("DELETE FROM rollouts WHERE epoch = ? AND revision = ?", seen[:2])
+        db.execute("DELETE FROM rollouts WHERE epoch = ? AND revision = ?", seen[:2])
     elif filing is None:
         query = "UPDATE rollouts SET revision = ?, length = ? WHERE epoch = ? AND revision = ?"
-        applied = db.execute(query, (revision, length, *seen[:2]))
+        db.execute(query, (revision, length, *seen[:2]))
     else:
         values = (change.epoch, revision, length, filing.opened, joined_labels(filing.labels), filing.head)
         columns = "epoch, revision, length, opened, labels, head"
         if seen.epoch:
             query = f"UPDATE OR IGNORE rollouts SET ({columns}) = (?, ?, ?, ?, ?, ?) WHERE epoch = ? AND revision = ?"
-            applied = db.execute(query, (*values, *seen[:2]))
+            db.execute(query, (*values, *seen[:2]))
         else:
             query = f"INSERT OR IGNORE INTO rollouts ({columns}, run, rollout_id) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-            applied = db.execute(query, (*values, *change.key))
-    if not applied.rowcount:
+            db.execute(query, (*values, *change.key))
+    if not db.changes():
         return False
     if seen.epoch and change.epoch != seen.epoch:
         db.execute("DELETE FROM log WHERE epoch = ?", [seen.epoch])

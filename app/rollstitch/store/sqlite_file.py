@@ -1,6 +1,6 @@
 """The embedded store's file: its schema, how it is opened for durability, and the connections to it."""
 
-import sqlite3
+import os.path
 import threading
 import time
 import uuid
@@ -9,8 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
+import apsw
+
 from rollstitch.records.errors import Unavailable
-from rollstitch.store.protocol import FORMAT_VERSION, StoreFull, UnusableStore, check_format
+from rollstitch.store.protocol import FORMAT_VERSION, StoreFull, StoreReplaced, UnusableStore, check_format
 
 FILE_NAME = "rollstitch.sqlite3"
 _SCHEMA = (
@@ -30,69 +32,95 @@ _SCHEMA = (
         minute INTEGER, run TEXT, name TEXT, amount INTEGER NOT NULL, PRIMARY KEY (minute, run, name)) WITHOUT ROWID""",
 )
 _BUSY_SECONDS = 30
+_OLDEST_SQLITE = (3, 51, 3)  # before it, two connections that write to one WAL can corrupt the file
 # A quota or a limit on file size shows as a failed write.
-_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
+_NO_ROOM = (apsw.SQLITE_FULL, apsw.SQLITE_IOERR_WRITE, apsw.SQLITE_IOERR_SHMSIZE)
 
 
 class SqliteFile:
     def __init__(self, directory: Path) -> None:
-        self._path = directory / FILE_NAME
+        _check_library()
+        self._path = directory.absolute() / FILE_NAME
         self._lock = threading.Lock()
-        self._readers: SimpleQueue[sqlite3.Connection] = SimpleQueue()
+        self._readers: SimpleQueue[apsw.Connection] = SimpleQueue()
+        self._is_replaced = False
         try:
             directory.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self._writer = self._connect()
+            self._writer = self._connect(apsw.SQLITE_OPEN_CREATE)
             self.store_id = self._prepare()
-        except (OSError, sqlite3.Error) as error:
+            self._files = {path: path.stat() for path in (self._path, Path(self._writer.filename_wal))}
+        except (OSError, apsw.Error) as error:
             raise UnusableStore(f"cannot open the store at {directory} ({error}); name a writable folder") from None
 
-    def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
-        connection.execute("PRAGMA synchronous = FULL")
-        connection.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
+    def _connect(self, flags: int = 0) -> apsw.Connection:
+        connection = apsw.Connection(str(self._path), flags=apsw.SQLITE_OPEN_READWRITE | flags)
+        connection.set_busy_timeout(_BUSY_SECONDS * 1000)
+        connection.pragma("synchronous", "FULL")
+        connection.pragma("fullfsync", "ON")  # on macOS a plain fsync stops at the drive's cache
         return connection
 
     def _prepare(self) -> str:
         db = self._writer
-        check_format(db.execute("PRAGMA user_version").fetchone()[0], str(self._path))
-        db.execute("PRAGMA page_size = 8192")
+        check_format(db.pragma("user_version"), str(self._path))
+        db.pragma("page_size", 8192)
         _switch_to_wal(db)
-        db.execute("PRAGMA wal_autocheckpoint = 4096")
-        db.execute("PRAGMA journal_size_limit = 67108864")
-        db.execute("PRAGMA cache_size = -32768")
-        db.execute("PRAGMA secure_delete = OFF")  # some builds overwrite freed pages, which doubles a retire's writes
-        with db:
-            db.execute("BEGIN IMMEDIATE")
-            if not db.execute("PRAGMA user_version").fetchone()[0]:
+        db.pragma("wal_autocheckpoint", 4096)
+        db.pragma("journal_size_limit", 64 * 2**20)
+        db.pragma("cache_size", -32768)
+        db.pragma("secure_delete", "OFF")  # some builds overwrite freed pages, which doubles a retire's writes
+        with _writing(db):
+            version = db.pragma("user_version")
+            check_format(version, str(self._path))  # again, for a newer server that is starting beside this one
+            if not version:
                 for statement in _SCHEMA:
                     db.execute(statement)
                 db.execute("INSERT INTO meta VALUES ('store_id', ?), ('probes', 0)", [uuid.uuid4().hex])
-                db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-        return str(db.execute("SELECT value FROM meta WHERE name = 'store_id'").fetchone()[0])
+            if version < FORMAT_VERSION:
+                db.pragma("user_version", FORMAT_VERSION)
+        return str(db.execute("SELECT value FROM meta WHERE name = 'store_id'").get)
 
     @contextmanager
-    def transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
+    def transaction(self) -> Iterator[apsw.Connection]:
+        self._refuse_if_replaced()
         try:
-            with self._lock, self._writer as db:
-                db.execute(begin)
-                yield db
-        except sqlite3.Error as error:
+            with self._lock, _writing(self._writer):
+                yield self._writer
+        except apsw.Error as error:
             raise _failure(error) from error
+        finally:
+            self._check_files()  # afterwards, because SQLite gladly commits to a file that has lost its name
 
     @contextmanager
-    def reader(self) -> Iterator[sqlite3.Connection]:
+    def reader(self) -> Iterator[apsw.Connection]:
         """A connection of its own, so that a long read never holds up a commit."""
+        self._refuse_if_replaced()
         try:
             try:
                 db = self._readers.get_nowait()
             except Empty:
+                self._check_files()
                 db = self._connect()
             try:
                 yield db
             finally:
                 self._readers.put(db)
-        except sqlite3.Error as error:
+        except apsw.Error as error:
             raise _failure(error) from error
+
+    def _check_files(self) -> None:
+        """The files are open, so no other can be given their inodes."""
+        try:
+            if not all(os.path.samestat(path.stat(), opened) for path, opened in self._files.items()):
+                self._is_replaced = True
+        except (FileNotFoundError, NotADirectoryError):
+            self._is_replaced = True
+        except OSError as error:
+            raise _failure(error) from error
+        self._refuse_if_replaced()
+
+    def _refuse_if_replaced(self) -> None:
+        if self._is_replaced:
+            raise StoreReplaced("the store's files were deleted, moved or replaced")
 
     def size(self) -> int:
         return sum(path.stat().st_size for path in self._path.parent.glob(f"{FILE_NAME}*"))
@@ -104,20 +132,41 @@ class SqliteFile:
             self._writer.close()
 
 
-def _switch_to_wal(db: sqlite3.Connection) -> None:
+def _check_library() -> None:
+    version = apsw.sqlite_lib_version()
+    if tuple(map(int, version.split("."))) < _OLDEST_SQLITE:
+        raise UnusableStore(
+            f"apsw was built against SQLite {version}, which can corrupt a store; install a wheel, which brings "
+            "its own: pip install --force-reinstall --only-binary apsw apsw"
+        )
+
+
+@contextmanager
+def _writing(db: apsw.Connection) -> Iterator[None]:
+    """Takes the write lock first, which apsw's own ``with`` does not."""
+    db.execute("BEGIN IMMEDIATE")
+    try:
+        yield
+        db.execute("COMMIT")
+    finally:
+        if db.in_transaction:  # SQLite rolls back by itself after some failures, such as a full disk
+            db.execute("ROLLBACK")
+
+
+def _switch_to_wal(db: apsw.Connection) -> None:
     """The one statement that does not wait for a server which is starting beside this one."""
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:
-            db.execute("PRAGMA journal_mode = WAL")
+            db.pragma("journal_mode", "WAL")
             return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+        except apsw.BusyError:
+            if time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
 
 
-def _failure(error: sqlite3.Error) -> Unavailable:
-    if getattr(error, "sqlite_errorcode", None) in _NO_ROOM:
+def _failure(error: Exception) -> Unavailable:
+    if getattr(error, "extendedresult", None) in _NO_ROOM:
         return StoreFull()
     return Unavailable("store_unavailable", f"the store failed ({error}); send this again")
