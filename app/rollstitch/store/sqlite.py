@@ -36,16 +36,14 @@ class SqliteStore:
         self._pruned_in = 0
 
     def read(self, wanted: Mapping[Key, Seen]) -> list[Stored | None]:
-        with self._file.reader() as db, db:  # one transaction, so that a head and its log are of one instant
+        with self._file.reader() as db:
             heads: list[Any] = db.execute(_HEADS, [orjson.dumps(list(map(tuple, wanted))).decode()]).fetchall()
-            found = [_with_entries(db, seen, *head) for seen, head in zip(wanted.values(), heads, strict=True)]
-        return found
+            return [_with_entries(db, seen, *head) for seen, head in zip(wanted.values(), heads, strict=True)]
 
     def payloads(self, wanted: Sequence[LogPlaces]) -> list[list[bytes | None]]:
         query = "SELECT payload FROM json_each(?) AS wanted LEFT JOIN log ON epoch = ? AND position = wanted.value"
-        with self._file.reader() as db, db:  # one read lock for them all
-            found = [[row[0] for row in db.execute(query, (str(list(indexes)), epoch))] for _, epoch, indexes in wanted]
-        return found
+        with self._file.reader() as db:
+            return [[row[0] for row in db.execute(query, (str(list(indexes)), epoch))] for _, epoch, indexes in wanted]
 
     def record(self, key: Key) -> Found | None:
         with self._file.reader() as db:

@@ -92,7 +92,7 @@ class SqliteFile:
 
     @contextmanager
     def reader(self) -> Iterator[apsw.Connection]:
-        """A connection of its own, so that a long read never holds up a commit."""
+        """The store as of one instant, on a connection of its own, so that a long read never holds up a commit."""
         self._refuse_if_replaced()
         try:
             try:
@@ -101,7 +101,8 @@ class SqliteFile:
                 self._check_files()
                 db = self._connect()
             try:
-                yield db
+                with db:
+                    yield db
             finally:
                 self._readers.put(db)
         except apsw.Error as error:
