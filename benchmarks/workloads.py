@@ -106,13 +106,14 @@ def _rollout(workload: Workload, rng: np.random.Generator) -> Rollout:
             changed = rng.integers(workload.generated)
             generation[changed] = (generation[changed] + 1) % VOCABULARY
         fields: dict[str, Any] = {}
+        logprobs = _logprobs(workload.generated, rng)
         if workload.head_size:
-            fields["top_logprobs"] = _heads(workload, rng)
+            fields["top_logprobs"] = _heads(generation, logprobs, workload.head_size, rng)
         if routes is not None:
             first_new = calls[-1].end - 1 if calls else 0
             fields |= {"routed_experts": routes[first_new : end - 1], "routed_experts_start": first_new}
         # Padded, because a forest orders its chains by call id.
-        calls.append(Call(f"c{turn:05}", history[:start], generation, _logprobs(workload.generated, rng), fields))
+        calls.append(Call(f"c{turn:05}", history[:start], generation, logprobs, fields))
 
     # A drifted call ends a chain. The calls before it are context in every later chain.
     per_chain = workload.drift_every or workload.turns
@@ -123,15 +124,17 @@ def _logprobs(shape: int | tuple[int, int], rng: np.random.Generator) -> np.ndar
     return -rng.standard_exponential(shape, dtype=np.float32)
 
 
-def _heads(workload: Workload, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    shape = (workload.generated, workload.head_size)
+def _heads(tokens: np.ndarray, logprobs: np.ndarray, size: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Each row starts with its own token, and the others share most of the probability that it leaves."""
     # The steps of a row sum to less than the vocabulary, so no id comes twice.
-    steps = rng.integers(1, VOCABULARY // workload.head_size, size=shape).cumsum(axis=1)
-    ids = rng.permuted((rng.integers(VOCABULARY, size=(workload.generated, 1)) + steps) % VOCABULARY, axis=1)
+    steps = rng.integers(1, VOCABULARY // size, size=(len(tokens), size - 1)).cumsum(axis=1)
+    others = rng.permuted((tokens[:, None] + steps) % VOCABULARY, axis=1)
+    left = np.log(np.maximum(-np.expm1(logprobs), 1e-9) / size)
+    shares = left[:, None] + np.sort(_logprobs(others.shape, rng))[:, ::-1]
     return {
-        "ids": ids.astype(np.int32).ravel(),
-        "logprobs": np.sort(_logprobs(shape, rng))[:, ::-1].ravel(),
-        "counts": np.full(workload.generated, workload.head_size, dtype=np.int32),
+        "ids": np.column_stack([tokens, others]).astype(np.int32).ravel(),
+        "logprobs": np.column_stack([logprobs, shares]).astype(np.float32).ravel(),
+        "counts": np.full(len(tokens), size, dtype=np.int32),
     }
 
 

@@ -28,7 +28,7 @@ def shared(one: list[int], other: list[int]) -> int:
 
 
 def expert_after(prefix: list[int]) -> int:
-    return zlib.crc32(str(prefix).encode()) % 512
+    return 200 + zlib.crc32(str(prefix).encode()) % 312  # never a call's number, which stands beside it
 
 
 class Simulation:

@@ -14,7 +14,8 @@ from tests.support import trained_tokens
 def rich(call_id, prompt, generation, mark):
     carrier = {"ids": generation, "counts": [1] * len(generation)}
     return routed(call_id, prompt, generation, mark, media=[image(0, "A")]) | {
-        "top_logprobs": carrier | {"logprobs": [-0.5] * len(generation)},
+        "generation_log_probs": [-0.5 - token / 64 for token in generation],
+        "top_logprobs": carrier | {"logprobs": [-0.5 - token / 64 for token in generation]},
         "sampling_mask": carrier,
         "weight_versions": [{"version": mark, "start": 0, "end": len(generation)}],
     }

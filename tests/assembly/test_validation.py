@@ -123,6 +123,11 @@ def test_a_record_with_any_other_call_id_is_not_dropped_in_silence(call_id):
 
 
 @pytest.mark.parametrize("call_id", [7, None])
-def test_a_record_whose_call_id_cannot_be_read_is_an_error(call_id):
-    with pytest.raises(RollstitchError, match="record 1: model_call_id"):
-        assemble([VALID, VALID | {"model_call_id": call_id}])
+def test_a_record_whose_call_id_cannot_be_read_masks_its_rollout(call_id):
+    [why] = assemble([VALID, VALID | {"model_call_id": call_id}]).mask_reasons
+    assert (why.code, why.call_ids) == ("call_refused", [])
+
+
+def test_a_record_whose_rollout_id_cannot_be_read_is_an_error():
+    with pytest.raises(RollstitchError, match="record 1: rollout_id"):
+        assemble([VALID, VALID | {"rollout_id": 7}])

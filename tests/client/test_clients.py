@@ -48,7 +48,8 @@ async def test_a_stale_memory_heals_after_someone_else_deletes_the_rollout(clien
     await http.delete("/v1/rollouts/r")
     await http.post("/v1/captures", json=reused)
     await asyncio.gather(client.push(B), client.push(C))
-    assert (await client.seal("r")).samples[0].token_ids.tolist() == [1, 2, 3, 4, 5, 6, 7]
+    last = (await client.captures("r", call_ids=["c"])).records[-1]
+    assert [*last.prompt_token_ids, *last.generation_token_ids] == [1, 2, 3, 4, 5, 6, 7]
 
 
 async def test_a_new_attempt_does_not_lean_on_the_old_one(client):

@@ -32,7 +32,8 @@ async def test_a_delta_that_must_be_sent_again_does_not_reread_a_reused_record(c
     await client.push(A)
     await http.delete("/v1/rollouts/r")
     assert (await client.push_many(through_one_dict())).accepted == 2
-    assert trained_tokens(await client.seal("r")) == [5, 7]
+    await client.push(A)
+    assert trained_tokens(await client.seal("r")) == [3, 5, 7]
 
 
 async def abandon_pushes(client, records):
@@ -143,7 +144,12 @@ def test_assemble_checks_a_capture_that_was_changed_after_it_was_made():
 
 async def test_a_dumped_capture_is_the_same_record(client):
     mask = {"ids": [3], "counts": [1]}
-    capture = Capture(**A, sampling_mask=mask, top_logprobs=mask | {"logprobs": [-1.0]}, routed_experts=[[[1]], [[2]]])
+    capture = Capture(
+        **A,
+        sampling_mask=mask,
+        top_logprobs=mask | {"logprobs": A["generation_log_probs"]},
+        routed_experts=[[[1]], [[2]]],
+    )
     report = await client.push_many([capture, capture.model_dump()])
     assert (report.accepted, report.duplicates) == (1, 1)
 

@@ -47,7 +47,8 @@ async def test_every_row_is_sent_again_when_the_server_has_lost_the_earlier_call
     await client.push(A)
     await http.delete("/v1/rollouts/r")
     await client.push(B)
-    assert marks((await client.seal("r")).samples[0]) == [511] * 5
+    stored = (await client.captures("r", call_ids=["b"])).records[-1]
+    assert stored.routed_experts.experts[:, 0].tolist() == [[511, position] for position in range(5)]
 
 
 async def test_a_resend_is_a_duplicate_whatever_its_sender_remembers(client, server, run):

@@ -80,6 +80,7 @@ def test_prompt_ids_come_from_the_request_only_where_the_engine_must_have_used_t
 
 def test_a_head_keeps_its_order_and_sentinels_and_loses_repeats_and_nulls():
     reply, choice = parts(CHAT)
+    choice["logprobs"]["content"][0]["logprob"] = -3.0
     row = [(34, -3.0), (4, -0.2), (34, -3.0), (8, None), (6, math.nan), (9, -9999.0)]
     choice["logprobs"]["content"][0]["top_logprobs"] = [{"token": f"token_id:{i}", "logprob": v} for i, v in row]
     choice["logprobs"]["content"][1]["top_logprobs"] = []

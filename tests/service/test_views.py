@@ -88,7 +88,8 @@ async def test_a_route_gap_is_in_the_public_record_if_the_first_seal_required_ro
     reply = await seal(http, require=first)
     assert verdict(reply) == (published or [4])
     assert verdict(await seal(http, require=["routed_experts"])) == ["missing_required"]
-    assert verdict(await seal(http)) == [4]
+    assert verdict(await seal(http)) == (published or [4])
+    assert verdict(await seal(http, require=[])) == [4]
     assert await retire(http, reply)
     record = (await get(http, "/v1/rollouts/r")).json()
     assert [reason["code"] for reason in record["mask_reasons"]] == record["mask_codes"] == published

@@ -12,7 +12,7 @@ from rollstitch import Client, assemble
 from rollstitch.records import wire
 from rollstitch.store.protocol import FORMAT_VERSION
 from rollstitch.store.sqlite_file import FILE_NAME
-from tests.store.format_1 import chain
+from tests.store.format_1 import HEAD, chain
 from tests.support import call, codes, trained_tokens
 
 
@@ -44,7 +44,13 @@ def test_a_redis_store_of_format_1_opens_whole_and_is_raised_to_this_format(star
 def assert_whole(server):
     with Client(server.url) as client:
         sealed = client.trajectory("sealed")
-        assert wire.dumps(sealed.samples) == wire.dumps(assemble(chain("sealed"), reward=0.5).samples)
+        # Its head contradicts its token's logprob. A push of that is refused now, but what is stored stays.
+        begin, first, second = chain("sealed")
+        head, sealed.samples[0].top_logprobs = sealed.samples[0].top_logprobs, None
+        assert (head.ids.tolist(), head.logprobs.tolist()) == (HEAD["ids"], HEAD["logprobs"])
+        sealed.samples[0].turns[0].carried.remove("top_logprobs")
+        expected = assemble([begin, first | {"top_logprobs": None}, second], reward=0.5)
+        assert wire.dumps(sealed.samples) == wire.dumps(expected.samples)
         assert sealed.samples[0].routed_experts.tolist() == [[[1, 300]], [[2, 3]], [[4, 5]]]
         assert client.captures("sealed").records[2].generation_log_probs.tolist() == [-0.1]
 
@@ -54,7 +60,7 @@ def assert_whole(server):
             0.5,
             ["trained"] * 2,
         )
-        assert client.push_many(chain("retired") + chain("sealed")).duplicates == 6
+        assert client.push_many(chain("retired")[::2] + chain("sealed")[::2]).duplicates == 4
 
         masked = client.rollout("r")
         assert codes(masked) == ["call_lost", "call_refused", "conflicting_capture", "multiple_roots"]

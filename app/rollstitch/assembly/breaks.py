@@ -20,10 +20,10 @@ SHOWN_TOKENS = 12
 
 def find_breaks(forest: Forest) -> list[Break]:
     calls = _in_running_order(forest)
-    marks = _Marks()
+    marks = Marks()
     breaks = []
     for call in calls:
-        shared = min(marks.add(call), call.prompt_length)
+        shared = min(marks.add(call, call.length), call.prompt_length)
         parents = [forest.parent[call]] if call in forest.parent else forest.ambiguous.get(call)
         if call is calls[0] or (parents and shared <= parents[0].length):
             continue
@@ -44,15 +44,14 @@ def _in_running_order(forest: Forest) -> list[Call]:
     return sorted(forest.calls, key=times.__getitem__)
 
 
-class _Marks:
+class Marks:
     def __init__(self) -> None:
         # For each segment, how far each call that went further than those before it got.
         self._reached: dict[Segment, tuple[list[int], list[Call]]] = {}
 
-    def add(self, call: Call) -> int:
-        """Marks the call's path, and returns how much of it was marked before."""
-        segment: Segment | None = call.segment
-        length = call.length
+    def add(self, call: Call, length: int) -> int:
+        """Marks the first ``length`` tokens of the call's path, and returns how many were marked before."""
+        segment: Segment | None = call.segment.holding(length)
         while segment is not None:
             lengths, calls = self._reached.setdefault(segment, ([], []))
             marked = lengths[-1] if lengths else None
@@ -62,6 +61,13 @@ class _Marks:
             if marked is not None:
                 return min(marked, length)
             length, segment = segment.start, segment.parent
+        return 0
+
+    def reach(self, call: Call) -> int:
+        """How much of the call's path is marked, if that is more than its prompt."""
+        for segment, start, stop in reversed(call.segment.pieces(call.prompt_length, call.length)):
+            if segment in self._reached and (marked := self._reached[segment][0][-1]) > start:
+                return min(marked, stop)
         return 0
 
     def first_through(self, segment: Segment, length: int) -> Call:

@@ -1,21 +1,10 @@
 """How a rollout ended. An engine's label on the last reply that trains is only part of the evidence."""
 
 from rollstitch.assembly.link import Forest
+from rollstitch.records.endings import CUT_SHORT, Ending, ending_of_reply
 from rollstitch.records.ledger import Ledger
 from rollstitch.records.log import Call, Note
-from rollstitch.records.trajectory import Disposition, Ending
-
-_ENDINGS: dict[str | None, Ending] = {
-    **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "limit", "repetition"), "truncated"),
-    **dict.fromkeys(("abort", "aborted", "server_interrupted", "error", "content_filter"), "aborted"),
-}
-
-
-def ending_of_reply(finish_reason: str | None, generated: int, max_tokens: int | None = None) -> Ending:
-    if finish_reason in _ENDINGS:
-        return _ENDINGS[finish_reason]
-    # An engine says `tool_calls` even of a reply that ran out of tokens after them.
-    return "truncated" if finish_reason != "stop" and generated == max_tokens else "completed"
+from rollstitch.records.trajectory import Disposition
 
 
 def ending_of(
@@ -29,7 +18,7 @@ def ending_of(
     endings = {_ending_of_call(call) for call in last}
     was_scored_as_final = named is not None and named.fields.get("finish_reason") == "stop"
     if not was_scored_as_final and (cancel := _cancel_after(ledger, set_aside, last)):
-        endings.add(_ENDINGS.get(cancel.fields.get("finish_reason"), "aborted"))
+        endings.add(CUT_SHORT.get(cancel.fields.get("finish_reason"), "aborted"))
     return "aborted" if "aborted" in endings else "truncated" if "truncated" in endings else "completed"
 
 
@@ -43,8 +32,7 @@ def _latest(calls: list[Call]) -> list[Call]:
 
 
 def _ending_of_call(call: Call) -> Ending:
-    max_tokens = (call.fields.get("sampling") or {}).get("max_tokens")
-    return ending_of_reply(call.fields.get("finish_reason"), call.generated, max_tokens)
+    return ending_of_reply(call.fields.get("finish_reason"), call.generated, call.fields.get("sampling"))
 
 
 def _empty_sequels(forest: Forest, empty: list[Call], last: list[Call]) -> list[Call]:

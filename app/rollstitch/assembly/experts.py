@@ -15,7 +15,7 @@ import numpy as np
 from rollstitch.records.arrays import Array
 from rollstitch.records.log import Call, Payload
 from rollstitch.records.media import shared_length
-from rollstitch.records.routes import GAP, narrowed
+from rollstitch.records.routes import gaps_in, narrowed
 from rollstitch.records.tree import Segment
 
 Rows = tuple[Call, int, int]  # a call, and a half-open range of positions that it has rows for
@@ -108,8 +108,7 @@ class _Canvas:
             self.experts = self.experts.astype(np.result_type(rows.dtype, self.experts.dtype))
         filled = np.frombuffer(self._filled, np.bool_)[start:stop]
         source, wanted = rows[start - first : stop - first], ~filled
-        if source.dtype.kind == "i":
-            wanted &= ~(source == GAP).any(axis=(1, 2))
+        wanted &= ~gaps_in(source)
         count = int(np.count_nonzero(wanted))
         where = slice(None) if count == len(wanted) else wanted
         self.experts[start:stop][where] = source[where]

@@ -58,7 +58,7 @@ def _ledger_of(records: Iterable[Record], attempt: int | None) -> tuple[str, int
     ledgers: dict[int, Ledger] = {}
     of_any_attempt = []
     for index, record in enumerate(records):
-        if isinstance(record, BadRecord) and (record.rollout_id is None or record.model_call_id is None):
+        if isinstance(record, BadRecord) and record.rollout_id is None:
             raise Invalid(record.code, f"record {index}: {record.detail}")
         rollout_id = rollout_id or record.rollout_id
         if record.rollout_id != rollout_id:

@@ -11,6 +11,8 @@ _DETAILS = {
     "no_trainable_generation": "every call is empty, cancelled or a side call",
     "conflicting_capture": "a call id was sent twice with different content; give each call its own id",
     "call_lost": "the agent got a reply that could not be captured",
+    "reply_kept_in_part": "the agent went on from a part of a cancelled reply, which cannot train; "
+    "have it keep all that it was sent, or none",
     "ambiguous_parent": "several calls generated the tokens that these continue; state parent_call_id",
     "unresolved_retry": "these calls answer a prompt more than once and nothing shows which reply the agent kept; "
     "name the terminal call, or send created_at",
@@ -61,10 +63,11 @@ def gaps(ledger: Ledger, facts: Facts) -> list[MaskReason]:
         reasons.append(reason("call_lost", filter(None, lost), why and f"{_DETAILS['call_lost']}: {why}"))
     if ledger.refusals and (refusals := ledger.open_refusals()):
         detail = f"a record was refused and never resent: {refusals[0].fields['detail']}"
-        reasons.append(reason("call_refused", (note.id for note in refusals), detail))
+        reasons.append(reason("call_refused", (note.id for note in refusals if note.id), detail))
     if begun := unfinished(ledger):
         detail = "a call began but was neither captured nor cancelled; seal with wait_seconds if it may still arrive"
-        reasons.append(reason("call_missing", begun, detail))
+        stated = (ledger.notes["begin"][call_id].fields.get("reason") for call_id in begun)
+        reasons.append(reason("call_missing", begun, min(filter(None, stated), default=detail)))
     if parents := absent_parents(ledger):
         reasons.append(reason("call_missing", parents, "a stated parent_call_id was never captured"))
     if ledger.unplaced:

@@ -10,12 +10,14 @@ from rollstitch.assembly.chains import Chains, chains_of
 from rollstitch.assembly.ending import ending_of
 from rollstitch.assembly.link import Forest, link
 from rollstitch.assembly.reasons import absent_parents, captured_count, gaps, merged, reason, unfinished
+from rollstitch.assembly.resumption import resumed, was_cut_off
 from rollstitch.assembly.retries import Fate, resolve_retries
 from rollstitch.assembly.terminal import find_terminal, named_calls, names_terminal
+from rollstitch.records.endings import Ending
 from rollstitch.records.ledger import Ledger
-from rollstitch.records.log import Call
+from rollstitch.records.log import Call, Note
 from rollstitch.records.requests import Facts, Mode, View
-from rollstitch.records.trajectory import Break, CallOutcome, Disposition, Ending, MaskReason, Metrics
+from rollstitch.records.trajectory import Break, CallOutcome, Disposition, MaskReason, Metrics
 
 _QUARANTINES: tuple[Fate, ...] = ("ambiguous_parent", "unresolved_retry")
 _PARENTS_FIRST = attrgetter("prompt_length", "id")
@@ -62,12 +64,14 @@ def refusal(view: View, why: MaskReason) -> Verdict:
 
 def _judge(ledger: Ledger, facts: Facts, view: View, excluded: Collection[str]) -> Verdict:
     ordered = sorted(ledger.calls.values(), key=_PARENTS_FIRST)
-    set_aside = _set_aside(ordered, ledger.notes["cancel"], set(excluded))
+    set_aside, kept_in_part = _set_aside(ordered, ledger.notes["cancel"], set(excluded))
     active = [call for call in ordered if call not in set_aside] if set_aside else ordered
     empty = [call for call, why in set_aside.items() if why == "empty"]
     forest = link(active, empty, ledger.calls)
 
     reasons = gaps(ledger, facts)
+    if kept_in_part:
+        reasons.append(reason("reply_kept_in_part", (call.id for call in kept_in_part)))
     if ordered and not active and not ledger.unplaced:
         reasons.append(reason("no_trainable_generation"))
     terminal = find_terminal(ledger, facts, forest, set_aside)
@@ -107,7 +111,10 @@ def is_waiting(ledger: Ledger, facts: Facts) -> bool:
     )
 
 
-def _set_aside(calls: list[Call], cancelled: Collection[str], excluded: set[str]) -> dict[Call, Disposition]:
+def _set_aside(
+    calls: list[Call], cancelled: dict[str, Note], excluded: set[str]
+) -> tuple[dict[Call, Disposition], list[Call]]:
+    """Also the cancelled replies that the agent kept a part of. One that it kept whole is not set aside."""
     set_aside: dict[Call, Disposition] = {}
     for call in calls:
         if call.id in cancelled:
@@ -117,7 +124,19 @@ def _set_aside(calls: list[Call], cancelled: Collection[str], excluded: set[str]
         elif not call.generated:
             # An empty reply's sequence equals its prompt, so it would pass for its own retry's parent.
             set_aside[call] = "empty"
-    return set_aside
+    cut_off = [
+        call
+        for call, why in set_aside.items()
+        if why == "cancelled"
+        and was_cut_off(call, cancelled[call.id])
+        and not (call.id in excluded or call.fields.get("side_call"))
+    ]
+    if not cut_off:
+        return set_aside, []
+    whole, in_part = resumed(cut_off, [call for call in calls if call not in set_aside])
+    for call in whole:
+        del set_aside[call]
+    return set_aside, in_part
 
 
 def _objections(
@@ -149,8 +168,14 @@ def _missing_required(plans: list[list[Call]], view: View) -> list[MaskReason]:
     return [
         reason("missing_required", lacking, f"these calls were captured without {name}, which the view requires")
         for name in sorted(set(view.require))
-        if (lacking := [c.id for plan in plans for c in plan if name not in c.carried and not c.fields.get(name)])
+        if (lacking := [c.id for plan in plans for c in plan if not _has(c, name)])
     ]
+
+
+def _has(call: Call, name: str) -> bool:
+    if name != "weight_versions":
+        return name in call.carried
+    return sum(span["end"] - span["start"] for span in call.fields.get(name) or ()) == call.generated
 
 
 def _forced(plans: list[list[Call]]) -> list[MaskReason]:

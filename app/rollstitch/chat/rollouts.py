@@ -18,6 +18,7 @@ class Candidate:
     reward: float | None
     group_id: str | None
     task_id: str | None
+    ending: str | None = None
 
     @property
     def task(self) -> str:
@@ -63,6 +64,8 @@ def _eligible(
             leave_out(report, "open")
         elif candidate.is_masked:
             leave_out(report, "masked")
+        elif candidate.ending is not None and candidate.ending != "completed":
+            leave_out(report, candidate.ending)
         elif candidate.reward is None and (request.best_of_group or request.min_reward is not None):
             leave_out(report, "no_reward")
         elif request.min_reward is not None and (candidate.reward or 0) < request.min_reward:

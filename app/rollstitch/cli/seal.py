@@ -39,7 +39,10 @@ def seal(
     task_id: Annotated[str | None, _fact("The task that it ran.")] = None,
     metadata: Annotated[str | None, _fact("An object to keep with it.", "JSON")] = None,
     exclude: Annotated[str | None, _fact('The side-call filter, such as `{"models": ["titler"]}`.', "JSON")] = None,
-    mode: Annotated[str, _view(help="`single`, `terminal`, `forest` or `per_request`.")] = "single",
+    mode: Annotated[
+        str | None,
+        _view(help="`single`, `terminal`, `forest` or `per_request`; a later seal keeps the first's."),
+    ] = None,
     form: Annotated[str, _view("--format", help="What `--output` holds: `samples` or `response`.")] = "samples",
     require: Annotated[list[str] | None, _view(help="Mask without this field. Repeatable.", metavar="FIELD")] = None,
     wait_seconds: Annotated[float, typer.Option(help="Wait this long for calls that are still to arrive.")] = 0,

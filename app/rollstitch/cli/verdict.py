@@ -22,6 +22,8 @@ def print_verdict(outcome: Trajectory | PublicRecord, err: bool = False, with_br
         word, summary = typer.style("masked", fg="red", bold=True), ""
     else:
         word, summary = typer.style("trainable", fg="green", bold=True), _delivered(outcome)
+        if outcome.ending not in (None, "completed"):
+            summary += f", {outcome.ending}"
     reward = "" if outcome.reward is None else f", reward {outcome.reward:g}"
     typer.echo(f"{printable(outcome.rollout_id)}: {word}{summary}{reward}", err=err)
     lines = _reasons(outcome) if outcome.mask_sample else _dispositions(outcome)

@@ -7,14 +7,17 @@ from functools import partial
 from typing import Any, Literal, Self
 
 import msgpack
+from xxhash import xxh3_128_hexdigest
 
 from rollstitch.client.chat import ChatCalls
 from rollstitch.client.compression import Compressor
 from rollstitch.client.connection import DEFAULT_URL, Connection
+from rollstitch.client.debts import UNDELIVERED, Debts
 from rollstitch.client.evidence import EvidenceCalls
 from rollstitch.client.per_loop import PerLoop
-from rollstitch.client.pushing import Outgoing, Pusher
-from rollstitch.records.capture import Capture, Event
+from rollstitch.client.pushing import Outgoing, Pusher, encodable
+from rollstitch.records import wire
+from rollstitch.records.capture import STORED, Capture, Event
 from rollstitch.records.errors import Rejected, validated
 from rollstitch.records.fields import DEFAULT_RUN, checked_id
 from rollstitch.records.replies import Batch, IngestReport, Opened, PublicRecord, RolloutPage, Runs, read_reply
@@ -50,7 +53,9 @@ class AsyncClient(ChatCalls, EvidenceCalls):
     ) -> None:
         self.connection = Connection(url, run, token or os.environ.get("ROLLSTITCH_TOKEN"), timeout, retry_seconds)
         self._compressor = Compressor(memory_mb * 2**20)
-        self._pusher = PerLoop(partial(Pusher, self.connection, self._compressor))
+        self._debts = Debts(self.connection)
+        self._unnamed_debts: set[str] = set()
+        self._pusher = PerLoop(partial(Pusher, self.connection, self._compressor, self._debts))
 
     async def __aenter__(self) -> Self:
         return self
@@ -95,8 +100,23 @@ class AsyncClient(ChatCalls, EvidenceCalls):
         self, /, rollout_id: str, engine: str, request: Mapping[str, Any], response: Any, **fields: Any
     ) -> list[str]:
         """Stores an engine's raw reply, or raises `Rejected`. Returns its call ids: none for an engine's error."""
-        body = {"engine": engine, "request": dict(request), "response": response, **fields}
-        reply = await self.connection.call("POST", f"{_path(rollout_id)}/completions", body)
+        path = f"{_path(rollout_id)}/completions"
+        content = wire.pack({"engine": engine, "request": dict(request), "response": response, **fields})
+        # The server names a call that has no id, so until it answers, the bytes must stand for it.
+        call_id = fields.get("model_call_id") or f"undelivered-{xxh3_128_hexdigest(content)}"
+        ids = encodable({"rollout_id": rollout_id, "model_call_id": call_id, "attempt": fields.get("attempt") or 0})
+        with self._pusher.get().ahead_of_seals():
+            try:
+                reply = msgpack.unpackb((await self.connection.send("POST", path, content)).content)
+            except BaseException:
+                self._debts.add([ids], UNDELIVERED)
+                if not fields.get("model_call_id"):
+                    self._unnamed_debts.add(call_id)
+                raise
+            if call_id in self._unnamed_debts:
+                self._unnamed_debts.remove(call_id)
+                self._debts.add([ids | {"kind": "cancel"}], "it arrived under the id that the server gave it")
+            await self._debts.pay()
         if reply["rejected"]:
             error = Rejected(reply["code"], reply["detail"])
             error.status = reply["status"]
@@ -124,6 +144,8 @@ class AsyncClient(ChatCalls, EvidenceCalls):
 
     async def trajectory(self, /, rollout_id: str, **view: Any) -> Trajectory:
         """A sealed rollout again."""
+        if view.get("require") is not None:  # an empty list would leave no trace in the query
+            view["require"] = ",".join(_listed(view["require"]))
         reply = await self.connection.call("GET", f"{_path(rollout_id)}/trajectory", query=_as_samples(view))
         return read_reply(Trajectory, reply)
 
@@ -148,7 +170,10 @@ class AsyncClient(ChatCalls, EvidenceCalls):
         response = await self.connection.send("GET", f"{_path(rollout_id)}/captures", query=query)
         unpacker = msgpack.Unpacker(max_buffer_size=0)
         unpacker.feed(response.content)
-        records = [validated(Event, value) if "kind" in value else validated(Capture, value) for value in unpacker]
+        records = [
+            Event.model_validate(value) if "kind" in value else Capture.model_validate(value, context=STORED)
+            for value in unpacker
+        ]
         return CapturePage(records, response.headers["x-cursor"], response.headers["x-restarted"] == "true")
 
     async def rollout(self, rollout_id: str) -> PublicRecord:

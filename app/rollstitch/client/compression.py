@@ -6,6 +6,7 @@ A record that looks invalid is sent as it is, because the server must see it to 
 
 import operator
 import threading
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ from cachetools import LRUCache
 from rollstitch.records import arrays
 from rollstitch.records.arrays import INT32, TOKEN_BYTES, Array
 from rollstitch.records.media import Span, shared_length, sorted_spans
-from rollstitch.records.routes import GAP, Routes, narrowed
+from rollstitch.records.routes import Routes, gaps_in, narrowed
 from rollstitch.records.tree import Segment, TokenTree, digest_text
 
 _ROUTE_FIELDS = ("routed_experts", "routed_experts_start")
@@ -35,6 +36,7 @@ class _Routed:
 class _Sent:
     attempt: object
     tree: TokenTree = field(default_factory=TokenTree)
+    prompt_lengths: dict[str, int] = field(default_factory=dict)
     routed: dict[str, _Routed] = field(default_factory=dict)
 
 
@@ -45,6 +47,18 @@ class LeftOut:
     segment: Segment
     length: int
     routes: dict[str, Any]  # the fields as given; too large to copy at every call
+    prompt_lengths: dict[str, int]  # of the rollout's calls
+
+    def last_generator(self) -> str | None:
+        """The last call that generated any of these tokens."""
+        segment, length = self.segment, self.length
+        while length:
+            segment = segment.holding(length)
+            place = bisect_left(segment.ends, length)
+            if self.prompt_lengths[segment.owners[place]] < length:
+                return segment.owners[place]
+            length = segment.ends[place - 1] if place else segment.start
+        return None
 
     def restored(self, sent: bytes) -> dict[str, Any]:
         fields = msgpack.unpackb(sent)
@@ -95,9 +109,11 @@ class Compressor:
         }
         left_out = None
         if known:
-            left_out = LeftOut(segment, known, {name: record[name] for name in _ROUTE_FIELDS if name in record})
+            routes = {name: record[name] for name in _ROUTE_FIELDS if name in record}
+            left_out = LeftOut(segment, known, routes, sent.prompt_lengths)
             digest = digest_text(segment.digest(known))
             record["prompt_base"] = {"model_call_id": base, "length": known, "digest": digest, "must_exist": True}
+        sent.prompt_lengths[call_id] = len(prompt)
         tree.insert(segment, known, b"".join([tokens[known * TOKEN_BYTES :], generation.tobytes()]), call_id)
         # NeMo Gym wants its entries back exactly as it put them.
         has_routes = record.get("routed_experts") is not None and "schema_version" not in record
@@ -131,6 +147,6 @@ def _trim_routes(record: dict[str, Any], base: _Routed | None, known: int, promp
         record["routed_experts_start"] = first
     record["routed_experts"] = experts
     if first <= covered:
-        gaps = (experts == GAP).any(axis=(1, 2)).nonzero()[0].tolist() if experts.dtype.kind == "i" else []
+        gaps = gaps_in(experts).nonzero()[0].tolist()
         covered = min(prompt_length + len(record["generation_token_ids"]) - 1, first + min(gaps, default=len(experts)))
     return _Routed(covered, model, media)

@@ -3,7 +3,9 @@
 import asyncio
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -11,9 +13,10 @@ from pydantic import BaseModel
 
 from rollstitch.client.compression import Compressor, LeftOut
 from rollstitch.client.connection import Connection
+from rollstitch.client.debts import UNDELIVERED, VANISHED, Debts, Ids
 from rollstitch.client.push_socket import PushSocket
 from rollstitch.records import wire
-from rollstitch.records.errors import Rejected, shown
+from rollstitch.records.errors import Rejected, RollstitchError, shown
 from rollstitch.records.replies import IngestReport, Rejection
 
 _REQUEST_BYTES = 8 * 2**20
@@ -21,13 +24,14 @@ _REQUEST_RECORDS = 4096
 _QUEUES = 2  # so that one request is being made while the server works on another
 _STATE_CODES = ("wrong_attempt", "rollout_sealed", "rollout_retired", "conflicting_capture", "base_unknown")
 _IDS = ("kind", "rollout_id", "model_call_id", "attempt")
+_LAST_TRY_SECONDS = 1
 _PLACE = re.compile(r"^record \d+")
 
 
 class Outgoing:
     """A record, encoded at once, so that its owner may change it while it waits."""
 
-    __slots__ = ("data", "fault", "left_out", "rollout_id")
+    __slots__ = ("data", "fault", "given_ids", "left_out", "rollout_id")
 
     def __init__(self, record: Any, compressor: Compressor) -> None:
         self.fault: str | None = None
@@ -35,14 +39,21 @@ class Outgoing:
         given = record if type(record) is dict else _as_dict(record)
         if given is None:
             self.fault = f"it is {shown(record)}; give push one dict or Capture, and push_many a list of them"
-        rollout_id = given.get("rollout_id") if given else None
+        self.given_ids = {name: given[name] for name in _IDS if name in given} if given else {}
+        rollout_id = self.given_ids.get("rollout_id")
         self.rollout_id = rollout_id if isinstance(rollout_id, str) else ""
         try:
             sent, self.left_out = (None, None) if given is None else compressor.compress(given)
-            self.data = wire.pack(sent and _ids_first(sent))
+            # The server reads only the opening of a record that is too large, and must still learn whose it is.
+            self.data = wire.pack(sent and self.given_ids | sent)
         except Exception as error:  # converting a caller's array runs the caller's code
             self.fault = f"it cannot be encoded ({error}); send plain values, lists and numpy arrays"
-            self.data = _stand_in(given or {})
+            # The server refuses and remembers this, so the rollout cannot seal one call short.
+            self.data = wire.pack(self.ids | {"unencodable": True})
+
+    @property
+    def ids(self) -> Ids:
+        return encodable(self.given_ids)
 
 
 _Request = list[tuple[int, Outgoing]]  # with each record's place in the report
@@ -70,28 +81,22 @@ def _as_dict(record: object) -> dict[str, Any] | None:
     return dict(record) if isinstance(record, Mapping) else None
 
 
-def _ids_first(record: dict[str, Any]) -> dict[str, Any]:
-    """The server reads only the opening of a record that is too large, and must still learn which rollout to mask."""
-    return {name: None for name in _IDS if name in record} | record
-
-
-def _stand_in(record: dict[str, Any]) -> bytes:
-    """A record that the server refuses and remembers, so that the rollout cannot seal one call short."""
-    fields: dict[str, Any] = {"unencodable": True}
-    for name in record.keys() & _IDS:
-        value = record[name]
+def encodable(ids: dict[str, Any]) -> Ids:
+    fields: Ids = {}
+    for name, value in ids.items():
         if isinstance(value, str):
             fields[name] = value.encode(errors="replace").decode()
         else:
             fields[name] = int(value) if isinstance(value, Integral) and abs(int(value)) < 2**63 else None
-    return wire.pack(fields)
+    return fields
 
 
 class Pusher:
     """For one event loop."""
 
-    def __init__(self, connection: Connection, compressor: Compressor) -> None:
-        self._connection, self._compressor = connection, compressor
+    def __init__(self, connection: Connection, compressor: Compressor, debts: Debts) -> None:
+        self._connection, self._compressor, self._debts = connection, compressor, debts
+        self._unqueued: set[asyncio.Event] = set()  # each is set once its push has ended
         self._sockets = [PushSocket(connection) for _ in range(_QUEUES)]
         self._senders: dict[int, asyncio.Task[None]] = {}
         self._next: dict[int, _Batch] = {}  # by queue
@@ -117,15 +122,32 @@ class Pusher:
         await asyncio.sleep(0)  # lets a push start that was only just made a task
         for batch in [b for each in rollout_ids if isinstance(each, str) for b in self._unanswered.get(each, ())]:
             await batch.answered()
+        for has_ended in list(self._unqueued):
+            await has_ended.wait()
+        await self._debts.pay()
+
+    @contextmanager
+    def ahead_of_seals(self) -> Iterator[None]:
+        """For a push that does not go through the queues."""
+        self._unqueued.add(has_ended := asyncio.Event())
+        try:
+            yield
+        finally:
+            self._unqueued.discard(has_ended)
+            has_ended.set()
 
     async def close(self) -> None:
         while self._senders:
             await asyncio.wait(list(self._senders.values()))
+        with suppress(RollstitchError, TimeoutError):
+            async with asyncio.timeout(_LAST_TRY_SECONDS):
+                await self._debts.pay()
         for socket in self._sockets:
             await socket.close()
 
     async def push_many(self, records: Iterable[Any]) -> IngestReport:
-        return await self._send_all((Outgoing(record, self._compressor) for record in records), self._connection)
+        with self.ahead_of_seals():
+            return await self._send_all((Outgoing(record, self._compressor) for record in records), self._connection)
 
     async def _drain(self, number: int) -> None:
         try:
@@ -152,10 +174,16 @@ class Pusher:
 
     async def _send_all(self, records: Iterable[Outgoing], via: PushSocket | Connection) -> IngestReport:
         report = IngestReport()
-        for first in _requests(enumerate(records)):
+        unsent = _requests(enumerate(records))
+        for first in unsent:
             requests = [first]
-            while requests:
-                requests[:1] = _requests(await self._send(requests[0], report, via))
+            try:
+                await self._debts.pay()
+                while requests:
+                    requests[:1] = _requests(await self._send(requests[0], report, via))
+            except BaseException:
+                self._debts.add((each.ids for request in chain(requests, unsent) for _, each in request), UNDELIVERED)
+                raise
         report.rejected.sort(key=lambda rejection: rejection.index)
         return report
 
@@ -169,12 +197,16 @@ class Pusher:
             rejection, (index, outgoing) = Rejection(**fields), request[fields["index"]]
             self._compressor.forget(outgoing.rollout_id)
             if rejection.code == "base_unknown" and outgoing.left_out:
+                # A reused id may start like a forgotten prompt, but does not hold a forgotten reply.
+                if vanished := outgoing.left_out.last_generator():
+                    self._debts.add([outgoing.ids | {"model_call_id": vanished}], VANISHED)
                 baseless.append((index, outgoing.left_out, outgoing.data))
                 continue
             detail = _PLACE.sub(f"record {index}", rejection.detail)
             rejection.index = index
             rejection.detail = f"{detail.partition(': ')[0]}: {outgoing.fault}" if outgoing.fault else detail
             report.rejected.append(rejection)
+        await self._debts.pay()
         again = [(index, Outgoing(left_out.restored(data), self._compressor)) for index, left_out, data in baseless]
         # The server stops reading at a record that is too large.
         unread = request[reply["accepted"] + reply["duplicates"] + len(reply["rejected"]) :]

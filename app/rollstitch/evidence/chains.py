@@ -5,12 +5,12 @@ import numpy as np
 from rollstitch.evidence.schema import Candidates, Chains
 from rollstitch.evidence.vectors import among, column_of
 from rollstitch.records.arrays import Array
+from rollstitch.records.endings import CUT_SHORT
 
 _ENDINGS = np.array(["masked", "quarantined", "truncated", "finished"], object)
-_CUT_OFF = frozenset(["length", "max_tokens", "max_output_tokens", "abort", "content_filter", "error"])
 
 
-def chains_of(calls: Candidates, rollout: Array, parent: Array, step: Array, masked: Array) -> Chains:
+def chains_of(calls: Candidates, rollout: Array, parent: Array, step: Array, masked: Array, cut_short: Array) -> Chains:
     own, has_parent = np.arange(len(parent)), parent >= 0
     trained = among(calls.disposition, ["trained"])
     untrained = among(calls.disposition, ["not_selected", "quarantined"])
@@ -22,7 +22,8 @@ def chains_of(calls: Candidates, rollout: Array, parent: Array, step: Array, mas
     is_past_the_end = last_trained[_top(np.where(trained | ~has_parent, own, parent))]
     leaf = np.flatnonzero(last_trained | (without_child_in(untrained) & ~is_past_the_end))
 
-    is_quarantined, is_cut_off = among(calls.disposition, ["quarantined"]), among(calls.finish_reason, _CUT_OFF)
+    is_quarantined, is_cut_off = among(calls.disposition, ["quarantined"]), among(calls.finish_reason, CUT_SHORT)
+    is_cut_off = is_cut_off | (trained & cut_short[rollout])
     ending = np.select([masked[rollout[leaf]], is_quarantined[leaf], is_cut_off[leaf]], [0, 1, 2], 3)
     root = _top(np.where(has_parent, parent, own))[leaf]
     columns = map(column_of, (rollout[leaf], root, leaf, step[leaf], trained[leaf], _ENDINGS[ending]))

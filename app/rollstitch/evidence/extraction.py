@@ -57,6 +57,7 @@ def _grains(reading: Reading, unsealed: list[str]) -> schema.Grains:
     scenes = {scene_id: row for row, scene_id in enumerate(sorted(set(read["scene"])))}
     read["scene"] = list(map(scenes.__getitem__, read["scene"]))
     sizes, order = counts(read.pop("calls")), counts(by_id)
+    cut_short = np.array(read.pop("cut_short"), bool)[order]
     rollouts = schema.Rollouts(**{name: tuple(map(cells.__getitem__, by_id)) for name, cells in read.items()})
 
     rollout = np.repeat(np.arange(len(order)), sizes[order])
@@ -88,7 +89,7 @@ def _grains(reading: Reading, unsealed: list[str]) -> schema.Grains:
         rollouts,
         states,
         candidates,
-        chains_of(candidates, rollout, parent, step, np.array(rollouts.masked)),
+        chains_of(candidates, rollout, parent, step, np.array(rollouts.masked), cut_short),
         from_cells(schema.MaskReasons, renumbered(reading.mask_reasons)),
         from_cells(schema.Breaks, renumbered(reading.breaks)),
         schema.LeftOut(tuple(sorted(unsealed))),

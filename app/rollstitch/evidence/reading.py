@@ -27,6 +27,7 @@ class Record(NamedTuple):
     mode: str | None
     mask_codes: Sequence[str]
     facts: Mapping[str, Any]
+    ending: str | None
     mask_reasons: Rows = ()
     calls: Rows = ()
     breaks: Rows = ()
@@ -41,7 +42,7 @@ class Record(NamedTuple):
             for call in record.calls
         ]
         head = record.rollout_id, record.state, record.attempt, record.mode, record.mask_codes
-        return cls(*head, vars(record), reasons, calls, breaks)
+        return cls(*head, vars(record), record.ending, reasons, calls, breaks)
 
 
 class Reading:
@@ -59,7 +60,7 @@ class Reading:
         return np.concatenate(self._calls.pop(column))
 
     def add(self, records: Sequence[Record]) -> None:
-        ids, _, attempts, modes, _, facts, reasons, calls, breaks = zip(*records, strict=True)
+        ids, _, attempts, modes, _, facts, endings, reasons, calls, breaks = zip(*records, strict=True)
         for row, (why, where) in enumerate(zip(reasons, breaks, strict=True), len(self.rollouts["rollout_id"])):
             if why or where:
                 self.mask_reasons += [(row, code, len(call_ids), detail) for code, call_ids, detail in why]
@@ -78,6 +79,7 @@ class Reading:
             "source_manifest": self._shared(manifests),
             "sample_index": indexes,
             "sample_key": keys,
+            "cut_short": [ending not in (None, "completed") for ending in endings],
             "calls": list(map(len, calls)),
         }
         for name, cells in columns.items():

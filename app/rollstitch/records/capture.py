@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NotRequired, Self
 
-from pydantic import Field, PlainValidator, WithJsonSchema, model_validator, with_config
+from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, model_validator, with_config
 from typing_extensions import TypedDict
 
 from rollstitch.records import arrays
@@ -13,12 +13,14 @@ from rollstitch.records.carrier import Heads, SamplingMask
 from rollstitch.records.errors import Invalid, validated
 from rollstitch.records.fields import FEW_FIELDS, STRICT, Id, JsonObject, Label, Listed, Natural, StrictModel, is_id
 from rollstitch.records.parsing import Unreadable
+from rollstitch.records.plausibility import HIGHEST_LOGPROB as HIGHEST_LOGPROB
+from rollstitch.records.plausibility import check_heads, check_sampling_sets
 from rollstitch.records.routes import RoutedExperts
 from rollstitch.records.sampling import Sampling
 
-HIGHEST_LOGPROB = 1e-3
 ENGINE_SENTINEL = -9999.0
 LogprobsMode = Literal["raw", "processed", "constrained"]  # the last is raw, but renormalised under a grammar
+STORED = object()  # the context for a record that is read back: whatever a store holds must open
 EVENT_KINDS = ("begin", "cancel", "lost")
 
 
@@ -122,7 +124,7 @@ class Capture(StrictModel):
         return len(self.prompt_token_ids) + (self.prompt_base["length"] if self.prompt_base else 0)
 
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
+    def _parts_agree(self, info: ValidationInfo) -> Self:
         generated, prompt_length = len(self.generation_token_ids), self.prompt_length
         if self.prompt_is_delta and (self.parent_call_id is None or self.prompt_base):
             raise ValueError("prompt_is_delta needs parent_call_id and no prompt_base; send one kind of delta")
@@ -139,6 +141,10 @@ class Capture(StrictModel):
                     f"{name}.counts has {len(carrier.counts)} entries for {generated} generated tokens; "
                     "send one per token, 0 where there is no row"
                 )
+        if self.top_logprobs is not None and info.context is not STORED:
+            check_heads(self.top_logprobs, self.generation_token_ids, self.generation_log_probs)
+        if self.sampling_mask is not None and info.context is not STORED:
+            check_sampling_sets(self.sampling_mask, self.generation_token_ids)
         if self.token_item_index is not None and self.token_item_index >= len(self.output_items or ()):
             raise ValueError(f"token_item_index is {self.token_item_index}, past the last of output_items; lower it")
         if self.weight_versions:
@@ -173,7 +179,7 @@ class Event(StrictModel):
     model_call_id: Label | None = None
     attempt: Natural = 0
     reason: str | None = None
-    finish_reason: Label | None = None  # of a cancel: "length" if the prompt outgrew the context
+    finish_reason: Label | None = None  # of a cancel: "length" if the prompt outgrew the context, "abort" in mid-stream
     side_call: bool | None = None
     created_at: Annotated[float, Field(ge=0)] | None = None
     model: Label | None = None
@@ -219,8 +225,6 @@ def bad_record(value: object, code: str, detail: str) -> BadRecord:
     known: dict[str, Any] = vars(value) if isinstance(value, StrictModel) else value if isinstance(value, dict) else {}
     rollout_id, call_id = known.get("rollout_id"), known.get("model_call_id")
     attempt, kind = known.get("attempt", 0), known.get("kind")
-    if kind == "lost" and not isinstance(call_id, str):
-        call_id = ""
     return BadRecord(
         code,
         detail,

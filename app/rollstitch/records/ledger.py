@@ -99,8 +99,8 @@ class Ledger:
         return True
 
     def _remember_refusal(self, record: BadRecord) -> None:
-        call_id = record.model_call_id
-        if not self.frozen and call_id is not None and (call_id, record.kind) not in self.refusals:
+        call_id = record.model_call_id or ""
+        if not self.frozen and (call_id, record.kind) not in self.refusals:
             self._append(Note("refused", call_id, {"of": record.kind, "code": record.code, "detail": record.detail}))
 
     def _admit_capture(self, capture: Capture) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
+from rollstitch.records.endings import Ending
 from rollstitch.records.requests import Mode, State
 from rollstitch.records.trajectory import Break, CallOutcome, MaskReason, Metrics, Trajectory
 
@@ -117,6 +118,7 @@ class Summary:
     expected_calls: int | None
     exclude: dict[str, Any] | None
     mode: Mode | None
+    ending: Ending | None
     mask_sample: bool | None
     mask_codes: list[str]
     metrics: Metrics | None

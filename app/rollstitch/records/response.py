@@ -7,6 +7,7 @@ from typing import Any
 
 from rollstitch.records.arrays import Array
 from rollstitch.records.carrier import CARRIER_FIELDS, Carrier
+from rollstitch.records.endings import ending_of_reply
 from rollstitch.records.items import response_items
 from rollstitch.records.trajectory import Sample, Trajectory, Turn
 from rollstitch.records.wire import LazyList, LazyMap, field_by_field
@@ -38,8 +39,10 @@ def response_of(trajectory: Trajectory) -> dict[str, Any]:
     (sample,) = trajectory.samples
     first, last = sample.turns[0], sample.turns[-1]
     response |= {"created_at": last.created_at or 0.0, "model": last.model or "", "status": "completed"}
-    if last.finish_reason == "length":
+    if trajectory.ending == "truncated":
         response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    elif trajectory.ending == "aborted":
+        response["status"] = "cancelled"
     return response | {"usage": _usage(first.start, sample.rollout_trained_tokens), "output": _output(sample)}
 
 
@@ -58,7 +61,8 @@ def _output(sample: Sample) -> list[dict[str, Any]]:
     versions = deque(sample.weight_versions)
     output = []
     for turn in sample.turns:
-        status = "incomplete" if turn.finish_reason in ("length", "abort") else "completed"
+        ending = ending_of_reply(turn.finish_reason, turn.end - turn.start, turn.sampling)
+        status = "completed" if ending == "completed" else "incomplete"
         items, carrying = response_items(turn.model_call_id, turn.output_items, turn.token_item_index, status)
         items[carrying] |= {
             "prompt_token_ids": sample.token_ids[: turn.start],
@@ -80,7 +84,8 @@ def _circumstances(turn: Turn, versions: deque[dict[str, Any]], media: list[dict
         span = versions.popleft()
         own.append(span | {"start": span["start"] - turn.start, "end": span["end"] - turn.start})
     seen = media[: bisect_left(media, turn.start, key=itemgetter("offset"))]
-    given = {"temperature": turn.temperature, "weight_versions": own or None, "media": seen or None}
+    given = {"temperature": turn.temperature, "logprobs_mode": turn.logprobs_mode, "sampling": turn.sampling}
+    given |= {"weight_versions": own or None, "media": seen or None}
     return {name: value for name, value in given.items() if value is not None}
 
 

@@ -39,6 +39,16 @@ def narrowed(experts: Array) -> Array:
     return experts.astype(dtype, copy=False)
 
 
+def gaps_in(experts: Array) -> Array:
+    """bool[rows]. A token goes to k different experts, so a row of one value is an engine's filler."""
+    is_gap: Array = (experts == GAP).any(axis=(1, 2)) if experts.dtype.kind == "i" else np.zeros(len(experts), bool)
+    if len(experts) and experts.shape[2] > 1:
+        suspects = np.flatnonzero(experts[:, -1, 0] == experts[:, -1, 1])
+        rows = experts[suspects]
+        is_gap[suspects] |= (rows == rows[:, :1, :1]).all(axis=(1, 2))
+    return is_gap
+
+
 def read_routes(value: object) -> Routes:
     if isinstance(value, Routes):
         return value

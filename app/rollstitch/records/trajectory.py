@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from rollstitch.records.arrays import BoolArray, Float32Array, Int32Array, RoutesArray
 from rollstitch.records.carrier import Carrier
+from rollstitch.records.endings import Ending
 from rollstitch.records.errors import Invalid
 from rollstitch.records.requests import ONE_CHAIN_MODES, Mode
 
 Disposition = Literal[
     "missing", "cancelled", "side_call", "empty", "abandoned_retry", "quarantined", "trained", "not_selected"
 ]
-Ending = Literal["completed", "truncated", "aborted"]
 Cause = Literal[
     "retokenized", "generation_removed", "generation_changed", "prompt_edited", "media_changed", "unrelated_prompt"
 ]

@@ -18,7 +18,7 @@ class Settings(BaseSettings):
     store: str = Field("rollstitch-store", description="A folder, `redis://...` or `redis+cluster://...`.")
     waive_durability: bool = Field(False, description="Use a Redis that could lose acknowledged records.")
     retention_hours: float | None = Field(
-        None, gt=0, allow_inf_nan=False, description="Delete every rollout this long after it was opened."
+        None, gt=0, allow_inf_nan=False, description="Delete every rollout that has been idle this long."
     )
     tokenizer: str | None = Field(None, description="A tokenizer.json, its folder or a Hub model: turns ids into text.")
     exclude: str | None = Field(None, description='A side-call filter for every seal, as JSON: {"models": ["titler"]}.')

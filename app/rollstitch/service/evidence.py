@@ -30,4 +30,6 @@ def _record(found: Found) -> Record:
         details = () if head.state == "open" else log.verified(found.record or b"")[:3]
     except log.Corrupt:
         details, head.mask_codes = (), ["store_corrupt"]
-    return Record(found.rollout_id, head.state, head.attempt, head.mode, head.mask_codes, head.facts, *details)
+    return Record(
+        found.rollout_id, head.state, head.attempt, head.mode, head.mask_codes, head.facts, head.ending, *details
+    )

@@ -8,10 +8,15 @@ from typing import Any
 import orjson
 
 from rollstitch.records import log
-from rollstitch.records.errors import Conflict, shown
-from rollstitch.records.requests import FIXED_FACTS, Mode, OptionalField, State, View
+from rollstitch.records.endings import Ending
+from rollstitch.records.errors import Conflict, shown, validated
+from rollstitch.records.requests import FIXED_FACTS, ONE_CHAIN_MODES, Mode, OptionalField, State, View
 from rollstitch.records.trajectory import Metrics
 from rollstitch.store.protocol import Filing
+
+TOUCH_SECONDS = 1.0
+_LASTING_FACTS: tuple[str, ...] = ("group_id", "task_id")
+_TERMINAL_FACTS = ("terminal_call_id", "terminal_response_id")
 
 
 @dataclass(slots=True)
@@ -32,6 +37,9 @@ class Head:
     metrics: list[Any] | None = None
     late_reasons: list[list[Any]] = field(default_factory=list)  # found only when the samples were built
     damaged: bool = False  # it, or the public record, failed its checksum
+    ending: Ending | None = None
+    touched: float = 0.0  # when a record last arrived, to within `TOUCH_SECONDS`
+    sealed_keys: list[str] = field(default_factory=list)  # of the metadata that seals added
 
     @classmethod
     def read(cls, stored: bytes) -> "Head":
@@ -43,6 +51,31 @@ class Head:
     @property
     def view(self) -> View:
         return View(mode=self.mode or "single", format="samples", require=self.require)
+
+    def view_for(self, asked: View) -> View:
+        """What a reader leaves unsaid is as the first seal had it."""
+        if self.mode is None or (self.mode == "single" and not self.require):
+            return asked
+        said = {name: getattr(asked, name) for name in asked.model_fields_set & View.model_fields.keys()}
+        view = {"mode": self.mode, "require": self.require} | said
+        return validated(View, {"format": "response" if view["mode"] in ONE_CHAIN_MODES else "samples"} | view)
+
+    @property
+    def last_active(self) -> float:
+        """No earlier than its last record, its seal and its retirement."""
+        return max(self.opened / 1e6, self.touched, self.sealed_at or 0, self.retired_at or 0) + (
+            TOUCH_SECONDS if self.state == "open" else 0
+        )
+
+    def lasting_labels(self) -> dict[str, Any]:
+        """What the next attempt inherits. The metadata that a seal added is about this attempt alone."""
+        labels = {name: value for name, value in self.facts.items() if name in _LASTING_FACTS}
+        sealed = set(self.sealed_keys)
+        metadata = {key: value for key, value in self.facts.get("metadata", {}).items() if key not in sealed}
+        return labels | {"metadata": metadata} if metadata else labels
+
+    def note_sealed_keys(self, facts: dict[str, Any]) -> None:
+        self.sealed_keys += sorted(facts.get("metadata", {}).keys() - self.facts.get("metadata", {}).keys())
 
     def standing(self) -> dict[str, int]:
         """What the rollout adds to its run's totals."""
@@ -89,6 +122,15 @@ class Head:
 
 
 _VALUES = attrgetter(*(each.name for each in fields(Head)))
+
+
+def overridden(facts: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
+    """``stated`` wins, and metadata by key. A terminal named in either way replaces one named in the other."""
+    if not stated.keys().isdisjoint(_TERMINAL_FACTS):
+        facts = {name: value for name, value in facts.items() if name not in _TERMINAL_FACTS}
+    if "metadata" in facts and "metadata" in stated:
+        stated = stated | {"metadata": facts["metadata"] | stated["metadata"]}
+    return facts | stated
 
 
 def label(name: str, value: object) -> str:

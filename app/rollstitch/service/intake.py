@@ -59,7 +59,7 @@ class Intake:
         records = self._records = list(self._read_all(decode()))
         self._places = {}
         for place, record in enumerate(records):
-            if record.rollout_id is not None and (record.model_call_id is not None or isinstance(record, Event)):
+            if record.rollout_id is not None:
                 self._places.setdefault(record.rollout_id, []).append(place)
         return [
             (Key(self._run, rollout_id), partial(steps.ingest, self._limits, [records[place] for place in places]))

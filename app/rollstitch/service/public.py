@@ -32,6 +32,7 @@ def publish(rollout: Rollout, verdict: Verdict | None = None) -> None:
 
 def note_verdict(head: Head, verdict: Verdict) -> None:
     head.mask_codes = [why.code for why in verdict.reasons]
+    head.ending = verdict.ending
     head.metrics = list(vars(verdict.metrics).values())
 
 
@@ -104,6 +105,7 @@ def summary_of(key: Key, head: Head) -> Summary:
         sealed_at=head.sealed_at,
         retired_at=head.retired_at,
         mode=head.mode,
+        ending=head.ending,
         mask_sample=bool(head.mask_codes) if head.metrics or head.damaged else None,
         mask_codes=head.mask_codes,
         metrics=Metrics(*head.metrics) if head.metrics else None,
@@ -116,7 +118,7 @@ def public_record(key: Key, head: Head, details: bytes | None) -> PublicRecord:
     try:
         reasons, calls, breaks, refusals = log.verified(details or b"")
     except log.Corrupt:
-        summary.mask_sample, summary.mask_codes = True, ["store_corrupt"]
+        summary.mask_sample, summary.mask_codes, summary.ending = True, ["store_corrupt"], None
         return PublicRecord(**vars(summary), mask_reasons=[reason("store_corrupt")], calls=[], breaks=[], refusals=[])
     for row in calls:
         row[3] = None if row[3] is None else digest_text(row[3])

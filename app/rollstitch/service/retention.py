@@ -1,4 +1,4 @@
-"""Opt-in: deletes rollouts, in any state, once they were opened long enough ago."""
+"""Opt-in: deletes rollouts, in any state, once nothing has happened to them for long enough."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ async def expire_old_rollouts(service: Service, seconds: float) -> None:
     while True:
         try:
             for run in (await service.runs()).runs:
-                if deleted := await service.delete_run(run.run, opened_before=time.time() - seconds):
+                if deleted := await service.expire(run.run, time.time() - seconds):
                     logger.info("expired", extra={"run": run.run, "rollouts": deleted})
         except RollstitchError as error:
             logger.warning("retention will try again", extra={"code": error.code})

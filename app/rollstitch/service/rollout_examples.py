@@ -36,8 +36,8 @@ class RolloutExampleStream:
                 for example in self._examples(candidate, split):
                     report.examples[split] += 1
                     yield example
-            except _Masked:
-                leave_out(report, "masked")
+            except _LeftOut as cause:
+                leave_out(report, cause.code)
             except (Conflict, NotFound, TooLarge) as error:
                 leave_out(report, _CAUSES.get(type(error), "changed"))
             else:
@@ -54,7 +54,7 @@ class RolloutExampleStream:
         def look(rollout: Rollout) -> Snapshot:
             head = rollout.with_arrays()
             if head.mask_codes:
-                raise _Masked("masked", "it was masked after it was chosen")
+                raise _LeftOut("masked", "it was masked after it was chosen")
             if _candidate(candidate.rollout_id, head) != candidate:
                 raise Conflict("fact_conflict", "it changed after it was chosen")
             return service.sealer.look(head.view, rollout)
@@ -62,6 +62,8 @@ class RolloutExampleStream:
         service, decode = self._service, self._decode
         looking = service.lane.run(Key(self._run, candidate.rollout_id), look)
         snapshot = asyncio.run_coroutine_threadsafe(looking, self._loop).result()
+        if snapshot.verdict.ending not in (None, "completed"):  # a head of format 1 does not say
+            raise _LeftOut(str(snapshot.verdict.ending), "it did not run to its end")
         lengths = (call.length for plan in snapshot.verdict.plans for call in plan)
         service.sealer.limits.require_expandable(lengths, "samples")
         for sample in _samples(service.delivery.one(snapshot)):
@@ -81,13 +83,15 @@ class RolloutExampleStream:
                 )
 
 
-class _Masked(Conflict):
+class _LeftOut(Conflict):
     pass
 
 
 def _candidate(rollout_id: str, head: Head) -> Candidate:
     fact = head.facts.get
-    return Candidate(rollout_id, head.state, bool(head.mask_codes), fact("reward"), fact("group_id"), fact("task_id"))
+    return Candidate(
+        rollout_id, head.state, bool(head.mask_codes), fact("reward"), fact("group_id"), fact("task_id"), head.ending
+    )
 
 
 def _samples(delivered: Any) -> Iterable[Mapping[str, Any]]:
@@ -95,6 +99,6 @@ def _samples(delivered: Any) -> Iterable[Mapping[str, Any]]:
     is_lazy = isinstance(delivered, LazyMap)
     trajectory = delivered if is_lazy else vars(delivered)
     if trajectory["mask_sample"]:
-        raise _Masked("masked", "its samples failed their check")
+        raise _LeftOut("masked", "its samples failed their check")
     samples: Iterable[Mapping[str, Any]] = trajectory["samples"].items if is_lazy else map(vars, trajectory["samples"])
     return samples

@@ -12,14 +12,12 @@ from rollstitch.records.errors import Conflict, RollstitchError
 from rollstitch.records.replies import PublicRecord
 from rollstitch.records.requests import FIXED_FACTS, Exclude, Facts, Sealing, View, stated_facts
 from rollstitch.records.trajectory import MaskReason
-from rollstitch.service.head import Head
+from rollstitch.service.head import Head, overridden
 from rollstitch.service.limits import Limits
 from rollstitch.service.public import details_of, note_verdict, public_record, publish
 from rollstitch.service.rollout import Rollout
 from rollstitch.service.steps import add_facts
 from rollstitch.store.protocol import Key
-
-_TERMINAL_FACTS = ("terminal_call_id", "terminal_response_id")
 
 
 @dataclass(slots=True)
@@ -57,18 +55,21 @@ class Sealer:
             detail = "the rollout was reopened or deleted while this seal waited; seal the new one with its own facts"
             raise Conflict("wrong_attempt", detail)
         stated = stated_facts(facts)
-        known = _overridden(head.facts, stated) if sealing.dry_run else head.facts_with(stated)
+        known = overridden(head.facts, stated) if sealing.dry_run else head.facts_with(stated)
         if head.state == "open" and time.monotonic() < wait.deadline and is_waiting(rollout.ledger, facts):
             return Wait(wait.deadline, rollout.epoch)
         if sealing.dry_run:
-            return self._rehearse(rollout, head, known, sealing)
+            return self._rehearse(rollout, head, known, head.view_for(sealing))
         if head.state != "open":
+            view = head.view_for(sealing)
+            head.note_sealed_keys(known)
             add_facts(rollout, head, known)
-            return self.look(sealing, rollout)
+            return self.look(view, rollout)
 
         excluded = self._excluded(rollout, facts.exclude)
         verdict = self._judged(rollout, facts, sealing, excluded)
         head = rollout.head or rollout.start(head.attempt)
+        head.note_sealed_keys(known)
         head.state, head.facts, head.excluded = "sealed", known, excluded
         head.snapshot_id, head.version, head.sealed_at = os.urandom(16).hex(), 1, time.time()
         head.mode, head.require = sealing.mode, sorted(set(sealing.require))
@@ -90,6 +91,7 @@ class Sealer:
         if head.state == "open":
             detail = f"rollout {rollout.key.rollout_id} is not sealed; seal it, with dry_run to leave it open"
             raise Conflict("rollout_open", detail)
+        view = head.view_for(view)
         if rollout.ledger.corrupt and "store_corrupt" not in head.mask_codes:
             publish(rollout)
         verdict = self._judged(rollout, Facts(**head.facts), view, head.excluded)
@@ -140,8 +142,3 @@ def add_late_reason(epoch: int, late: MaskReason, rollout: Rollout) -> bool:
 
 def _identity(rollout: Rollout, head: Head) -> Identity:
     return Identity(rollout.key.rollout_id, head.attempt, head.snapshot_id, head.version, head.facts)
-
-
-def _overridden(facts: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
-    names_terminal = not stated.keys().isdisjoint(_TERMINAL_FACTS)
-    return {name: value for name, value in facts.items() if not (names_terminal and name in _TERMINAL_FACTS)} | stated

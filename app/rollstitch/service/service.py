@@ -109,13 +109,19 @@ class Service:
     async def delete(self, keys: list[Key], opened_before: float = math.inf) -> int:
         return (await self.lane.run_all([(key, partial(steps.delete, opened_before)) for key in keys])).count(True)
 
-    async def delete_run(self, run: str, opened_before: float | None = None) -> int:
-        # By default only what is there now, so that a writer which keeps opening rollouts cannot keep this going.
-        until = time.time() + _CLOCK_SKEW if opened_before is None else opened_before
-        found = pages(self.store, scan_for(run, Selection(until=until), _DELETED_AT_ONCE))
+    async def delete_run(self, run: str) -> int:
+        # Only what is there now, so that a writer which keeps opening rollouts cannot keep this going.
+        until = time.time() + _CLOCK_SKEW
+        return await self._sweep(run, until, partial(steps.delete, until))
+
+    async def expire(self, run: str, idle_since: float) -> int:
+        return await self._sweep(run, idle_since, partial(steps.expire, idle_since))
+
+    async def _sweep(self, run: str, opened_before: float, step: Callable[[Rollout], bool]) -> int:
+        found = pages(self.store, scan_for(run, Selection(until=opened_before), _DELETED_AT_ONCE))
         deleted = 0
         while page := await self.workers.run(next, found, None):
-            deleted += await self.delete([Key(run, each.rollout_id) for each in page], until)
+            deleted += (await self.lane.run_all([(Key(run, each.rollout_id), step) for each in page])).count(True)
         return deleted
 
     async def runs(self) -> Runs:

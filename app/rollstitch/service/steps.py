@@ -8,7 +8,7 @@ from rollstitch.records.errors import Conflict, Invalid, RollstitchError
 from rollstitch.records.log import Note
 from rollstitch.records.replies import Opened
 from rollstitch.records.requests import Opening, Retirement, stated_facts
-from rollstitch.service.head import Head
+from rollstitch.service.head import Head, overridden
 from rollstitch.service.limits import Limits
 from rollstitch.service.public import publish
 from rollstitch.service.rollout import Rollout
@@ -19,10 +19,12 @@ def open_rollout(opening: Opening, rollout: Rollout) -> Opened:
     attempt = opening.attempt if opening.attempt != "next" else head.attempt + 1 if head else 0
     if attempt > LARGEST_ID:
         raise Conflict("wrong_attempt", "the rollout has no next attempt; delete it, and open it again")
+    labels = stated_facts(opening)
     if head is None or attempt > head.attempt:
+        labels = overridden(head.lasting_labels(), labels) if head else labels
         head = rollout.start(attempt)
     head.check_attempt(attempt)
-    add_facts(rollout, head, head.facts_with(stated_facts(opening)))
+    add_facts(rollout, head, head.facts_with(labels))
     return Opened(opening.rollout_id, head.attempt, head.state)
 
 
@@ -49,6 +51,9 @@ def ingest(limits: Limits, records: list[Record], rollout: Rollout) -> list[bool
             outcomes.append(rollout.ledger.admit(record))
         except RollstitchError as refusal:
             outcomes.append(refusal.with_traceback(None))
+    if rollout.head and rollout.head.state == "open" and (now := time.time()) > rollout.head.last_active:
+        rollout.head.touched = now
+        rollout.save_head()
     if rollout.ledger.frozen and len(rollout.ledger.entries) > length:
         # A loss or a conflict has landed after the seal, so whoever holds the old version must not retire it.
         head, landed = rollout.existing(), rollout.ledger.entries[length:]
@@ -86,6 +91,13 @@ def retire(consumed: Retirement, rollout: Rollout) -> bool:
 
 def delete(opened_before: float, rollout: Rollout) -> bool:
     if rollout.head is None or (rollout.head.opened >= opened_before * 1e6 and not rollout.head.damaged):
+        return False
+    rollout.delete()
+    return True
+
+
+def expire(idle_since: float, rollout: Rollout) -> bool:
+    if rollout.head is None or (rollout.head.last_active >= idle_since and not rollout.head.damaged):
         return False
     rollout.delete()
     return True
