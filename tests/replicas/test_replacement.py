@@ -1,6 +1,7 @@
 """A server whose store is flushed, swapped or rolled back under it says so, and acknowledges nothing more."""
 
 import shutil
+from contextlib import closing
 
 import httpx
 import pytest
@@ -43,8 +44,16 @@ def put_a_copy_in_its_place(folder):
     shutil.copytree(folder.rename(folder.with_name("old")), folder)
 
 
+def copy_another_store_over_the_file(folder):
+    open_store(str(other := folder.with_name("other"))).close()
+    shutil.copyfile(other / FILE_NAME, folder / FILE_NAME)
+
+
 @by_either
-@pytest.mark.parametrize("replace", [shutil.rmtree, delete_the_file, delete_the_wal, put_a_copy_in_its_place])
+@pytest.mark.parametrize(
+    "replace",
+    [shutil.rmtree, delete_the_file, delete_the_wal, put_a_copy_in_its_place, copy_another_store_over_the_file],
+)
 async def test_an_embedded_store_that_lost_its_files_is_noticed(start_server, tmp_path, replace, first):
     server = start_server(tmp_path / "store")
     await assert_refuses_until_restarted(server, lambda: replace(server.store), first)
@@ -59,6 +68,18 @@ async def test_a_flushed_redis_is_noticed(start_server, empty_redis, backend, fi
 
 def opening(name):
     return Change(Key("run", name), Seen(), 1, [Row(b"entry")], Filing(b"head", 1, []))
+
+
+def test_checkpoints_and_a_neighbour_that_comes_and_goes_replace_nothing(tmp_path):
+    store = open_store(str(tmp_path))
+    for number in range(1, 4):
+        size = (tmp_path / FILE_NAME).stat().st_size
+        with closing(open_store(str(tmp_path))) as neighbour:
+            rows = [Row(b"entry", bytes(2**20))] * 40
+            neighbour.commit([Change(Key("run", f"r{number}"), Seen(), number, rows, Filing(b"head", 1, []))])
+        assert (tmp_path / FILE_NAME).stat().st_size > size
+        store.probe()
+    assert store.runs() == {"run": 3}
 
 
 @pytest.mark.parametrize("node", range(3))

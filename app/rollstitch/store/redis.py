@@ -39,7 +39,7 @@ _MOST_LOOKED_AT = 2000  # by one script, in search of rare labels
 
 
 class _Part(NamedTuple):
-    """One rollout's or shard's share of a script call."""
+    """One rollout's share of a script call."""
 
     prefix: str
     keys: list[str]
@@ -50,7 +50,7 @@ class _Part(NamedTuple):
 
 @dataclass(slots=True)
 class _Stamp:
-    """A shard as this server last saw it."""
+    """As this replica last saw it."""
 
     key: str
     id: bytes
@@ -70,7 +70,7 @@ class RedisStore:
         self._redis = RedisConnection(url)
         try:
             self.store_id = self._prepare(waive_durability)
-            self._stamps = {prefix: self._stamp(f"{prefix}stamp") for prefix in _PREFIXES}
+            self._stamps = {slot: self._stamp(f"{slot}stamp") for slot in set(map(self._slot_of, _PREFIXES))}
         except FAILURES as error:
             raise self._redis.unusable(error) from None
 
@@ -85,46 +85,41 @@ class RedisStore:
         check_format(int(version), where)
         return str(store_id.decode())
 
+    def _slot_of(self, prefix: str) -> str:
+        """The prefix of all the keys that one script may reach along with this shard's."""
+        return prefix if self._redis.is_cluster else "rollstitch:"
+
     def _stamp(self, key: str) -> _Stamp:
         stamp_id, commits = self._redis.client.eval(scripts.STAMP, 1, key, uuid.uuid4().hex)
         return _Stamp(key, stamp_id, int(commits))
 
     def _run_for_each(self, script: str, parts: list[_Part]) -> list[Any]:
-        """One reply per part, from as few calls as slots allow. Each part also checks its shard's stamp."""
+        """One reply per part, from as few calls as slots allow. Each call also checks its stamp."""
         calls: list[list[int]] = []
         filling: dict[str, tuple[list[int], int]] = {}
         # A full server stops a script at its first write unless that one frees memory, so those go first.
         for place, part in sorted(enumerate(parts), key=lambda each: not each[1].frees_memory):
-            slot = part.prefix if self._redis.is_cluster else ""
+            slot = self._slot_of(part.prefix)
             places, size = filling.get(slot, ([], 0))
             if not places or size + part.size > _SCRIPT_BYTES:
                 calls.append(places := [])
                 size = 0
             places.append(place)
             filling[slot] = places, size + part.size
-        commands = [self._command(script, [parts[place] for place in places]) for places in calls]
+        stamps = [self._stamps[self._slot_of(parts[places[0]].prefix)] for places in calls]
+        commands = []
+        for places, stamp in zip(calls, stamps, strict=True):
+            keys = [key for place in places for key in parts[place].keys]
+            arguments = [argument for place in places for argument in parts[place].arguments]
+            commands.append(["EVAL", script, len(keys) + 1, *keys, stamp.key, *arguments, stamp.id, stamp.commits])
         replies: dict[int, Any] = {}
-        for places, reply in zip(calls, self._run_all(commands), strict=True):
-            replies.update(zip(places, reply, strict=True))
-        return [self._checked(part, replies[place]) for place, part in enumerate(parts)]
-
-    def _command(self, script: str, parts: list[_Part]) -> Command:
-        keys: list[str] = []
-        arguments: list[Any] = []
-        for part in parts:
-            stamp = self._stamps[part.prefix]
-            keys += [stamp.key, *part.keys]
-            arguments += [stamp.id, stamp.commits, *part.arguments]
-        return ["EVAL", script, len(keys), *keys, *arguments]
-
-    def _checked(self, part: _Part, reply: list[Any]) -> list[Any]:
-        commits, *rest = reply
-        if commits is None:
-            self._redis.is_replaced = True
-            self._redis.refuse_if_replaced()
-        stamp = self._stamps[part.prefix]
-        stamp.commits = max(stamp.commits, commits)
-        return rest
+        for places, stamp, reply in zip(calls, stamps, self._run_all(commands), strict=True):
+            if reply is None:
+                self._redis.is_replaced = True
+                self._redis.refuse_if_replaced()
+            stamp.commits = max(stamp.commits, reply[0])
+            replies.update(zip(places, reply[1], strict=True))
+        return [replies[place] for place in range(len(parts))]
 
     def _run_all(self, commands: Sequence[Command]) -> list[Any]:
         return [self._redis.run(*commands[0])] if len(commands) == 1 else self._redis.run_all(commands)
@@ -160,7 +155,7 @@ class RedisStore:
     def commit(self, changes: Sequence[Change]) -> list[bool]:
         minute = int(time.time()) // 60
         parts = [_commit(change, minute) for change in changes]
-        return [bool(applied) for (applied,) in self._run_for_each(scripts.COMMIT, parts)]
+        return [bool(applied) for applied in self._run_for_each(scripts.COMMIT, parts)]
 
     def scan(self, scan: Scan) -> list[Found]:
         """Merges the shards. Each round is complete only as far as the shard that got least far."""
@@ -211,7 +206,7 @@ class RedisStore:
         return self._redis.used_memory()
 
     def probe(self) -> None:
-        self._run_for_each(scripts.PROBE, [_Part(prefix, [f"{prefix}probes"], []) for prefix in _PREFIXES])
+        self._run_for_each(scripts.PROBE, [_Part(slot, [], []) for slot in self._stamps])
 
     def close(self) -> None:
         self._redis.client.close()

@@ -5,8 +5,8 @@ are the head, labels and public record), an *index* (ids by when they were opene
 Each rollout has a *log* (a hash: ``eN`` is entry N, and ``pEPOCH:N`` its payload, which can so be read without a
 script). Epochs pass 2^53, so they stay strings.
 
-Each shard has a *stamp* (a hash: a random ``id``, and a count of ``commits``). A shard whose stamp is gone, has another
-id, or counts fewer commits than the caller has seen, was flushed, swapped or rolled back.
+A *stamp* (a hash: a random ``id``, and a count of ``commits``) covers one server, or one shard of a cluster. If it is
+gone, has another id, or counts fewer commits than the caller has seen, Redis was flushed, swapped or rolled back.
 """
 
 # KEYS: meta. ARGV: format, an id for a new store. Replies with the format and the id. Writes only if it must, because a
@@ -18,42 +18,34 @@ if not id then redis.call('HSET', KEYS[1], 'store_id', ARGV[2]) end
 return redis.call('HMGET', KEYS[1], 'format', 'store_id')
 """
 
-# KEYS: stamp. ARGV: an id for a shard that has none. Replies with the id and the commits.
+# KEYS: stamp. ARGV: an id for a new one. Replies with the id and the commits.
 STAMP = """
 if redis.call('HEXISTS', KEYS[1], 'id') == 0 then redis.call('HSET', KEYS[1], 'id', ARGV[1], 'commits', 0) end
 return redis.call('HMGET', KEYS[1], 'id', 'commits')
 """
 
-# In the scripts that use this, each part's keys start with its stamp, its arguments with the id and the commits seen,
-# and its reply with the commits now, or false for a shard that was replaced.
-_COMMITS = """
-local function commits_in(stamp, id, seen)
-    local found = redis.call('HMGET', stamp, 'id', 'commits')
-    return found[1] == id and tonumber(found[2]) >= tonumber(seen) and tonumber(found[2])
-end
+
+def _stamped(body: str) -> str:
+    """Adds a last key, the stamp, and two last arguments, its id and commits as seen.
+
+    The script replies with false if Redis was replaced, and otherwise with the commits and the body's ``replies``.
+    """
+    return f"""
+local stamp, replies = KEYS[#KEYS], {{}}
+local stamp_id, commits = unpack(redis.call('HMGET', stamp, 'id', 'commits'))
+if stamp_id ~= ARGV[#ARGV - 1] or tonumber(commits) < tonumber(ARGV[#ARGV]) then return false end
+{body}
+return {{tonumber(commits), replies}}
 """
 
-# KEYS: probes of each shard.
-PROBE = (
-    _COMMITS
-    + """
-local replies = {}
-for n = 1, #KEYS / 2 do
-    replies[n] = {commits_in(KEYS[2 * n - 1], ARGV[2 * n - 1], ARGV[2 * n])}
-    if replies[n][1] then redis.call('INCR', KEYS[2 * n]) end
-end
-return replies
-"""
-)
+
+PROBE = _stamped("replies[1] = redis.call('HINCRBY', stamp, 'probes', 1)")
 
 # KEYS: table, log of each rollout. ARGV: id, epoch seen, length seen of each. Replies with state, head, new entries.
-READ = (
-    _COMMITS
-    + """
-local replies = {}
-for n = 1, #KEYS / 3 do
-    local stamp, table_key, log = unpack(KEYS, 3 * n - 2, 3 * n)
-    local stamp_id, seen_commits, id, seen_epoch, seen_length = unpack(ARGV, 5 * n - 4, 5 * n)
+READ = _stamped("""
+for n = 1, (#KEYS - 1) / 2 do
+    local table_key, log = KEYS[2 * n - 1], KEYS[2 * n]
+    local id, seen_epoch, seen_length = ARGV[3 * n - 2], ARGV[3 * n - 1], ARGV[3 * n]
     local found = redis.call('HMGET', table_key, 's:' .. id, 'h:' .. id)
     if found[1] then
         local epoch, length = string.match(found[1], '^(%d+) %d+ (%d+)$')
@@ -61,29 +53,22 @@ for n = 1, #KEYS / 3 do
             found[#found + 1] = redis.call('HGET', log, 'e' .. index) or ''
         end
     end
-    table.insert(found, 1, commits_in(stamp, stamp_id, seen_commits))
     replies[n] = found
 end
-return replies
-"""
-)
+""")
 
 # KEYS: table, log, index, runs, totals, activity of each change. ARGV: for each, a msgpack plan and then its rows.
-COMMIT = (
-    _COMMITS
-    + """
-local replies, at = {}, 1
-for n = 0, #KEYS / 7 - 1 do
-    local stamp, table_key, log, index, runs, totals, activity = unpack(KEYS, 7 * n + 1, 7 * n + 7)
-    local commits = commits_in(stamp, ARGV[at], ARGV[at + 1])
-    at = at + 2
+COMMIT = _stamped("""
+local at, has_written = 1, false
+for n = 0, (#KEYS - 1) / 6 - 1 do
+    local table_key, log, index, runs, totals, activity = unpack(KEYS, 6 * n + 1, 6 * n + 6)
     local plan = cmsgpack.unpack(ARGV[at])
     local id = plan.id
-    local is_fresh = commits and (redis.call('HGET', table_key, 's:' .. id) or '') == plan.seen
+    local is_fresh = (redis.call('HGET', table_key, 's:' .. id) or '') == plan.seen
     if is_fresh then
+        has_written = true
         -- First, because a full server lets a script go on once it has written, and retiring must work then.
         if plan.clears then redis.call('UNLINK', log) end
-        commits = redis.call('HINCRBY', stamp, 'commits', 1)
         if plan.state then
             redis.call('HSET', table_key, 's:' .. id, plan.state)
             if plan.head then
@@ -118,12 +103,11 @@ for n = 0, #KEYS / 7 - 1 do
             end
         end
     end
-    replies[n + 1] = {commits, is_fresh and 1 or 0}
+    replies[n + 1] = is_fresh and 1 or 0
     at = at + 2 * plan.rows + 1
 end
-return replies
-"""
-)
+if has_written then commits = redis.call('HINCRBY', stamp, 'commits', 1) end
+""")
 
 # KEYS: table, index. ARGV: from, to, "REV" or "", how many to look at, how many to find, "r" for records, then labels.
 # Replies with the time of the last one looked at, if there may be more, and then four values for each one found.

@@ -1,11 +1,11 @@
 """The embedded store's file: its schema, how it is opened for durability, and the connections to it."""
 
-import os.path
 import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from os.path import samestat
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -31,6 +31,7 @@ _SCHEMA = (
     """CREATE TABLE counters (
         minute INTEGER, run TEXT, name TEXT, amount INTEGER NOT NULL, PRIMARY KEY (minute, run, name)) WITHOUT ROWID""",
 )
+_STORE_ID = "SELECT value FROM meta WHERE name = 'store_id'"
 _BUSY_SECONDS = 30
 _OLDEST_SQLITE = (3, 51, 3)  # before it, two connections that write to one WAL can corrupt the file
 # A quota or a limit on file size shows as a failed write.
@@ -48,7 +49,8 @@ class SqliteFile:
             directory.mkdir(parents=True, exist_ok=True, mode=0o700)
             self._writer = self._connect(apsw.SQLITE_OPEN_CREATE)
             self.store_id = self._prepare()
-            self._files = {path: path.stat() for path in (self._path, Path(self._writer.filename_wal))}
+            self._wal_path = Path(self._writer.filename_wal)
+            self._file_stat, self._wal_stat = self._path.stat(), self._wal_path.stat()
         except (OSError, apsw.Error) as error:
             raise UnusableStore(f"cannot open the store at {directory} ({error}); name a writable folder") from None
 
@@ -77,7 +79,7 @@ class SqliteFile:
                 db.execute("INSERT INTO meta VALUES ('store_id', ?), ('probes', 0)", [uuid.uuid4().hex])
             if version < FORMAT_VERSION:
                 db.pragma("user_version", FORMAT_VERSION)
-        return str(db.execute("SELECT value FROM meta WHERE name = 'store_id'").get)
+        return str(db.execute(_STORE_ID).get)
 
     @contextmanager
     def transaction(self) -> Iterator[apsw.Connection]:
@@ -109,15 +111,24 @@ class SqliteFile:
             raise _failure(error) from error
 
     def _check_files(self) -> None:
-        """The files are open, so no other can be given their inodes."""
         try:
-            if not all(os.path.samestat(path.stat(), opened) for path, opened in self._files.items()):
+            if not self._has_its_files():
                 self._is_replaced = True
         except (FileNotFoundError, NotADirectoryError):
             self._is_replaced = True
         except OSError as error:
             raise _failure(error) from error
         self._refuse_if_replaced()
+
+    def _has_its_files(self) -> bool:
+        file, wal = self._path.stat(), self._wal_path.stat()
+        # Both are open, so no other file can be given their inodes.
+        if not (samestat(file, self._file_stat) and samestat(wal, self._wal_stat)):
+            return False
+        if file.st_mtime_ns == self._file_stat.st_mtime_ns:
+            return True
+        self._file_stat = file  # a checkpoint wrote to it, or another store was copied over it
+        return _id_without_wal(self._path) in (self.store_id, None)
 
     def _refuse_if_replaced(self) -> None:
         if self._is_replaced:
@@ -140,6 +151,17 @@ def _check_library() -> None:
             f"apsw was built against SQLite {version}, which can corrupt a store; install a wheel, which brings "
             "its own: pip install --force-reinstall --only-binary apsw apsw"
         )
+
+
+def _id_without_wal(path: Path) -> str | None:
+    """None before the first checkpoint, and at times during one."""
+    flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+    try:
+        with closing(apsw.Connection(f"{path.as_uri()}?immutable=1", flags=flags)) as db:
+            store_id: str | None = db.execute(_STORE_ID).get
+    except apsw.Error:
+        return None
+    return store_id
 
 
 @contextmanager
