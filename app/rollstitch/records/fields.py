@@ -53,6 +53,12 @@ def checked_id(name: str, value: str) -> str:
     return value
 
 
+def _text_keys(value: dict[Any, Any]) -> dict[str, Any]:
+    if not all(isinstance(key, str) for key in value):
+        raise ValueError("has a key that is not a string; send string keys")
+    return value
+
+
 def _plain_json(value: dict[str, Any]) -> dict[str, Any]:
     """msgpack can carry more than JSON, and whatever is stored must come back in both."""
     try:
@@ -76,4 +82,6 @@ def _depth(value: Any) -> int:
 Id = Annotated[str, StringConstraints(pattern=ID_PATTERN)]
 Label = Annotated[str, StringConstraints(max_length=1000)]
 Natural = Annotated[int, Field(ge=0, le=2**31 - 1)]
-JsonObject = Annotated[dict[str, Any], Field(fail_fast=True), AfterValidator(_plain_json)]
+# Not dict[str, Any], which makes a fault of every wrong key: fail_fast on a dict needs pydantic 2.14.
+AnyObject = Annotated[dict[Any, Any], AfterValidator(_text_keys)]
+JsonObject = Annotated[dict[Any, Any], AfterValidator(_plain_json)]

@@ -13,7 +13,7 @@ from rollstitch.capture.engines import Engine, EngineFailed, Uncapturable, event
 from rollstitch.records.arrays import TokenIds
 from rollstitch.records.capture import LogprobsMode, Media
 from rollstitch.records.errors import Invalid, validated
-from rollstitch.records.fields import Id, JsonObject, Label, Natural, StrictModel, is_id
+from rollstitch.records.fields import AnyObject, Id, JsonObject, Label, Natural, StrictModel, is_id
 from rollstitch.records.parsing import Unreadable
 from rollstitch.records.replies import IngestReport
 from rollstitch.server.access import PUSH
@@ -29,7 +29,7 @@ class Completion(StrictModel):
     """One call to an engine, as it crossed the wire."""
 
     engine: Engine
-    request: Annotated[dict[str, Any], Field(fail_fast=True)]
+    request: AnyObject
     response: Annotated[Any, Field(description="Parsed JSON, a list of parsed stream events, or the raw JSON or SSE.")]
     model_call_id: Id | None = None
     prompt_token_ids: TokenIds | None = None
