@@ -16,6 +16,7 @@ USER 10001
 VOLUME /data
 EXPOSE 8470
 # http.client, because urllib would send the check through a proxy named in the environment.
-HEALTHCHECK --interval=10s --timeout=5s --start-period=10s CMD ["python", "-c", "import http.client, os; server = http.client.HTTPConnection('127.0.0.1', int(os.environ['ROLLSTITCH_PORT'])); server.request('GET', '/readyz'); raise SystemExit(server.getresponse().status != 200)"]
+# A link named rollstitch sets ROLLSTITCH_PORT to a URL, which the server ignores.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=10s CMD ["python", "-c", "import http.client, os; port = os.environ.get('ROLLSTITCH_PORT', ''); server = http.client.HTTPConnection('127.0.0.1', int(port) if port.isdecimal() else 8470); server.request('GET', '/readyz'); raise SystemExit(server.getresponse().status != 200)"]
 ENTRYPOINT ["rollstitch"]
 CMD ["serve"]

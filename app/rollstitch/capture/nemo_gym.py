@@ -15,10 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rollstitch.client.asynchronous import AsyncClient, CapturePage
-from rollstitch.client.connection import DEFAULT_URL
 from rollstitch.records.capture import Capture, Event
 from rollstitch.records.errors import Conflict, RollstitchError
-from rollstitch.records.fields import DEFAULT_RUN
 from rollstitch.records.wire import stated_fields
 
 try:
@@ -44,10 +42,11 @@ def _request_loop(process_id: int) -> asyncio.AbstractEventLoop:
 
 
 class _Endpoint:
-    def __init__(self, url: str = DEFAULT_URL, run: str = DEFAULT_RUN, **options: Any) -> None:
+    def __init__(self, url: str | None = None, run: str | None = None, **options: Any) -> None:
         """``options`` are those of `AsyncClient`."""
-        self._new_client = partial(AsyncClient, url, run, **options)
-        self._new_client()  # a bad argument should stop Gym at its start, not fail every call
+        # Made now, because a bad argument should stop Gym at its start, not fail every call.
+        connection = AsyncClient(url, run, **options).connection
+        self._new_client = partial(AsyncClient, connection.url, connection.run, **options)
         self._clients: dict[asyncio.AbstractEventLoop, AsyncClient] = {}
 
     def _submit(self, request: Callable[[AsyncClient], Awaitable[Result]]) -> Future[Result]:
@@ -135,7 +134,7 @@ class _ParentInDoubt(Exception):
 class LineageStore(_Endpoint, lineage.IncrementalLineageStore):  # type: ignore[misc, unused-ignore]
     """Gym's ``LineageResolver``. Gym matches; it calls the hooks below in a worker thread, one rollout at a time."""
 
-    def __init__(self, url: str = DEFAULT_URL, run: str = DEFAULT_RUN, **options: Any) -> None:
+    def __init__(self, url: str | None = None, run: str | None = None, **options: Any) -> None:
         bounds = {name: options.pop(name) for name in ("max_cached_rollouts", "max_cached_tokens") if name in options}
         lineage.IncrementalLineageStore.__init__(self, **bounds)
         _Endpoint.__init__(self, url, run, **options)

@@ -3,9 +3,9 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, HttpUrl, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from rollstitch.client.connection import DEFAULT_URL
+from rollstitch.environment import EnvironmentSettings
 from rollstitch.records.fields import DEFAULT_RUN, Id, Label
 
 
@@ -23,9 +23,7 @@ def _engine_root(url: str) -> str:
 Url = Annotated[str, AfterValidator(_plain_url)]
 
 
-class CaptureSettings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="ROLLSTITCH_")
-
+class CaptureSettings(EnvironmentSettings):
     url: Url = Field(DEFAULT_URL, description="The rollstitch service.")
     run: Id = Field(DEFAULT_RUN, description="The run of a call whose URL names none.")
     engine: Literal["vllm", "sglang"] = Field("vllm", description="vllm or sglang.")

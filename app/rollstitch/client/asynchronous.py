@@ -1,6 +1,5 @@
 """The asyncio client."""
 
-import os
 from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,7 @@ from xxhash import xxh3_128_hexdigest
 
 from rollstitch.client.chat import ChatCalls
 from rollstitch.client.compression import Compressor
-from rollstitch.client.connection import DEFAULT_URL, Connection
+from rollstitch.client.connection import Connection
 from rollstitch.client.debts import UNDELIVERED, Debts
 from rollstitch.client.evidence import EvidenceCalls
 from rollstitch.client.per_loop import PerLoop
@@ -19,7 +18,7 @@ from rollstitch.client.pushing import Outgoing, Pusher, encodable
 from rollstitch.records import wire
 from rollstitch.records.capture import STORED, Capture, Event
 from rollstitch.records.errors import Rejected, validated
-from rollstitch.records.fields import DEFAULT_RUN, checked_id
+from rollstitch.records.fields import checked_id
 from rollstitch.records.replies import Batch, IngestReport, Opened, PublicRecord, RolloutPage, Runs, read_reply
 from rollstitch.records.requests import View
 from rollstitch.records.trajectory import Trajectory
@@ -35,7 +34,7 @@ class CapturePage:
 
 
 class AsyncClient(ChatCalls, EvidenceCalls):
-    """A client of one run. ``token`` defaults to ``ROLLSTITCH_TOKEN``.
+    """A client of one run. ``url``, ``run`` and ``token`` default to their ``ROLLSTITCH_*`` variables.
 
     What is safe to repeat is retried for ``retry_seconds`` while the service is unreachable or overloaded.
     ``memory_mb`` bounds what it remembers of sent prompts.
@@ -43,15 +42,15 @@ class AsyncClient(ChatCalls, EvidenceCalls):
 
     def __init__(
         self,
-        url: str = DEFAULT_URL,
-        run: str = DEFAULT_RUN,
+        url: str | None = None,
+        run: str | None = None,
         *,
         token: str | None = None,
         timeout: float = 300.0,
         retry_seconds: float = 30.0,
         memory_mb: int = 1024,
     ) -> None:
-        self.connection = Connection(url, run, token or os.environ.get("ROLLSTITCH_TOKEN"), timeout, retry_seconds)
+        self.connection = Connection(url, run, token, timeout, retry_seconds)
         self._compressor = Compressor(memory_mb * 2**20)
         self._debts = Debts(self.connection)
         self._unnamed_debts: set[str] = set()

@@ -9,8 +9,6 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rollstitch.client.asynchronous import AsyncClient
-from rollstitch.client.connection import DEFAULT_URL
-from rollstitch.records.fields import DEFAULT_RUN
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -50,7 +48,7 @@ def _blocking(
 class Client:
     """Takes the arguments of `AsyncClient`, and has its methods."""
 
-    def __init__(self, url: str = DEFAULT_URL, run: str = DEFAULT_RUN, **options: Any) -> None:
+    def __init__(self, url: str | None = None, run: str | None = None, **options: Any) -> None:
         self._client = AsyncClient(url, run, **options)
         # By process, because a fork inherits no thread. It must neither use nor close its parent's loop.
         self._threads: dict[int, _LoopThread] = {}

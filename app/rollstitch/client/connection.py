@@ -1,6 +1,7 @@
 """Requests to one run of one service: msgpack both ways, problem documents as errors, and retries."""
 
 import asyncio
+import os
 import random
 import ssl
 import time
@@ -15,9 +16,10 @@ import msgpack
 import orjson
 
 from rollstitch.client.per_loop import PerLoop
+from rollstitch.client.proxies import proxy_for
 from rollstitch.records import wire
 from rollstitch.records.errors import RollstitchError, Unavailable, error_for
-from rollstitch.records.fields import checked_id
+from rollstitch.records.fields import DEFAULT_RUN, checked_id
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
@@ -34,7 +36,14 @@ class _Retry(Exception):
 
 
 class Connection:
-    def __init__(self, url: str, run: str, token: str | None, timeout: float, retry_seconds: float) -> None:
+    def __init__(
+        self, url: str | None, run: str | None, token: str | None, timeout: float, retry_seconds: float
+    ) -> None:
+        if url is None:
+            url = os.environ.get("ROLLSTITCH_URL") or DEFAULT_URL
+        if run is None:
+            run = os.environ.get("ROLLSTITCH_RUN") or DEFAULT_RUN
+        token = token or os.environ.get("ROLLSTITCH_TOKEN")
         self.url, self.run = url.rstrip("/"), checked_id("run", run)
         self.timeout, self._retry_seconds = timeout, retry_seconds
         self.credentials = {"authorization": f"Bearer {token}"} if token else {}
@@ -43,7 +52,9 @@ class Connection:
         # Loading certificates takes longer than a whole command against a plain server. With none, TLS just fails.
         verify = self.push_url.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=_AT_ONCE, keepalive_expiry=60)
-        self._http = PerLoop(partial(httpx.AsyncClient, limits=limits, verify=verify))
+        self.proxy = proxy_for(self.push_url)
+        transport = partial(httpx.AsyncHTTPTransport, limits=limits, verify=verify, proxy=self.proxy)
+        self._http = PerLoop(lambda: httpx.AsyncClient(transport=transport()))
         # Requests queue here, because httpx walks its whole queue at every turn. And they queue by kind, so that
         # seals which wait for calls cannot keep those calls from being pushed.
         self._turns = PerLoop[dict[str, asyncio.Semaphore]](lambda: defaultdict(lambda: asyncio.Semaphore(_AT_ONCE)))

@@ -50,6 +50,7 @@ class PushSocket:
             self._socket = await connect(
                 str(url.copy_with(scheme=url.scheme.replace("http", "ws"))),
                 additional_headers=self._connection.credentials,
+                proxy=self._connection.proxy,
                 compression=None,
                 max_size=None,
                 ping_interval=None,

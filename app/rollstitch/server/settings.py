@@ -1,16 +1,16 @@
 """Every setting of the server. Each is a flag of ``rollstitch serve`` and a ``ROLLSTITCH_*`` variable."""
 
-from typing import Literal
+import os
+from typing import Literal, Self
 
-from pydantic import Field, SecretStr
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field, SecretStr, model_validator
+
+from rollstitch.environment import EnvironmentSettings
 
 MIB = 2**20
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="ROLLSTITCH_")
-
+class Settings(EnvironmentSettings):
     host: str = Field(
         "127.0.0.1", description="The address to listen on. Beyond loopback it needs tokens or --no-auth."
     )
@@ -43,3 +43,12 @@ class Settings(BaseSettings):
     max_output_tokens: int = Field(
         2**30, ge=1, description="The most tokens that one rollout may expand to in a reply."
     )
+
+    @model_validator(mode="after")
+    def _a_missing_secret_opens_nothing(self) -> Self:
+        if self.no_auth or any(token is not None for token in (self.push_token, self.train_token, self.read_token)):
+            return self
+        for name in ("ROLLSTITCH_PUSH_TOKEN", "ROLLSTITCH_TRAIN_TOKEN", "ROLLSTITCH_READ_TOKEN"):
+            if os.environ.get(name) == "":
+                raise ValueError(f"{name} is empty, and no other token is set; give it one, or pass --no-auth")
+        return self
