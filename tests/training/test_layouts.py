@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from openai.types.responses import Response
@@ -20,22 +22,23 @@ def test_trl_gets_a_row_a_prompt_and_a_masked_one_has_no_reward_and_nothing_to_t
         "rollout_id": ["masked", "chat"],
         "reward": [None, 1.0],
         "advantage": [None, 0.5],
+        "ending": [None, "completed"],
         "rollout_trained_tokens": [0, 3],
         "left_out": ["masked: multiple_chains", None],
     }
 
 
-@pytest.mark.parametrize("layout", [to_trl, to_verl, to_slime])
+@pytest.mark.parametrize("layout", [to_trl, *(partial(each, one_row_per_rollout=True) for each in (to_verl, to_slime))])
 def test_one_row_cannot_hold_several_samples(layout):
     with pytest.raises(Invalid, match="rollout fork has 2 samples"):
-        layout([fork()], one_row_per_rollout=True)
+        layout([fork()])
 
 
 def test_in_a_forest_the_prompt_ends_where_the_first_trained_token_starts():
-    rows = to_trl([fork()], one_row_per_rollout=False)
-    assert rows["prompt_ids"] == [[1], [1, 2, 5, 8]]
-    assert rows["completion_ids"] == [[2, 3, 4], [6]]
-    assert rows["env_mask"] == [[1, 0, 1], [1]]
+    rows = to_verl([fork()])
+    assert [row["prompt_ids"] for row in rows] == [[1], [1, 2, 5, 8]]
+    assert [row["response_ids"] for row in rows] == [[2, 3, 4], [6]]
+    assert [row["response_mask"] for row in rows] == [[1, 0, 1], [1]]
 
 
 def test_verl_gets_int16_routes_that_end_in_zeros_and_a_placeholder_of_the_same_form():
@@ -46,9 +49,23 @@ def test_verl_gets_int16_routes_that_end_in_zeros_and_a_placeholder_of_the_same_
     assert (output["reward_score"], output["num_turns"]) == (1.0, 4)
     assert output["routed_experts"].dtype == np.int16
     assert output["routed_experts"].tolist() == [*experts.tolist(), [[0, 0]]]
-    assert (placeholder["response_mask"], placeholder["reward_score"]) == ([0], None)
+    assert (placeholder["response_mask"], placeholder["reward_score"]) == ([0], 1.0)
     assert placeholder["routed_experts"].shape == (2, 1, 2)
-    assert to_verl([masked()], placeholder_reward=-1.0)[0]["reward_score"] == -1.0
+
+
+def test_verl_gets_the_oldest_and_newest_numbered_weight_version():
+    versions = {"weight_versions": [{"version": "10", "start": 0, "end": 1}, {"version": 9, "start": 1, "end": 2}]}
+    named = {"weight_versions": [{"version": "default", "start": 0, "end": 2}]}
+    extras = [row["extra_fields"] for row in to_verl([chat("a", (), versions), chat("b", (), named)], weight_version=4)]
+    assert [(each["min_global_steps"], each["max_global_steps"]) for each in extras] == [(9, 10), (4, 4)]
+
+
+def test_a_rollout_whose_last_call_was_aborted_before_a_token_is_not_completed():
+    records = [call("a", [1], [2], finish_reason="stop"), call("b", [1, 2, 3], [], finish_reason="abort")]
+    aborted = [rollout("r", records, terminal_call_id="b")]
+    assert to_slime(aborted)[0]["status"] == to_verl(aborted)[0]["extra_fields"]["ending"] == "aborted"
+    assert to_trl(aborted)["ending"] == ["aborted"]
+    assert to_nemo_rl(aborted)[0]["response"]["status"] != "completed"
 
 
 @pytest.mark.parametrize("layout", [to_verl, to_nemo_rl])
@@ -56,13 +73,13 @@ def test_an_expert_that_would_overflow_is_refused(layout):
     trajectory, _ = routed(lowest=40_000)
     with pytest.raises(Invalid, match="expert 40009, which overflows int16"):
         layout([trajectory])
-    assert len(layout([trajectory], routes_dtype="int32")) == 1
+    assert len(to_nemo_rl([trajectory], routes_dtype="int32")) == 1
 
 
 def test_slime_numbers_rollouts_and_groups_and_a_forest_shares_one_number():
     versions = {"weight_versions": [{"version": 7, "start": 0, "end": 1}, {"version": "8b", "start": 1, "end": 2}]}
     cut = chat(second=versions | {"finish_reason": "length"}, group_id="h")
-    samples = to_slime([fork(group_id="g"), cut], first_index=10)
+    samples = to_slime([fork(group_id="g"), cut], first_index=10, baseline="none")
     assert [(each["rollout_id"], each["group_index"]) for each in samples] == [(10, 0), (10, 0), (11, 1)]
     assert [each["status"] for each in samples] == ["completed", "completed", "truncated"]
     assert [each["loss_mask"] for each in samples] == [[1, 0, 1], [1], [1, 0, 1, 1]]
@@ -75,26 +92,26 @@ def test_slime_gets_routes_without_a_filler_and_sets_by_response_token():
     trajectory, experts = routed()
     found = to_slime([trajectory])[0]["rollout_routed_experts"]
     assert (found.dtype, found.tolist()) == (np.int32, experts.tolist())
-    sample, placeholder = to_slime([chat("r", FIRST_SETS, SECOND_SETS), masked()], one_row_per_rollout=True)
+    sample, placeholder = to_slime([chat("r", FIRST_SETS, SECOND_SETS), masked()], baseline="none")
     assert sample["rollout_top_p_token_ids"] == [2, 9, 4, 9, 5]
     assert sample["rollout_top_p_token_offsets"] == [0, 2, 2, 3, 5]
     assert (placeholder["rollout_top_p_token_offsets"], placeholder["remove_sample"]) == ([0, 0], True)
 
 
-@pytest.mark.parametrize(
-    ("second", "error"),
-    [({}, "no sampling_mask in call b"), ({"sampling_mask": {"ids": [4, 9], "counts": [1, 1]}}, "outside its")],
-)
-def test_sampling_sets_that_cannot_be_replayed_are_refused(second, error):
-    with pytest.raises(Invalid, match=error):
-        to_slime([chat("r", FIRST_SETS, second)])
-    assert "rollout_top_p_token_ids" not in to_slime([chat("r", FIRST_SETS, second)], replay=False)[0]
+def test_sampling_sets_that_cannot_be_replayed_are_refused():
+    partial_sets, foreign_set = chat("r", FIRST_SETS), chat("r", FIRST_SETS, SECOND_SETS)
+    foreign_set.samples[0].sampling_mask.ids = np.int32([2, 9, 4, 9, 8])  # a push refuses this, but a store may hold it
+    for trajectory, error in [(partial_sets, "no sampling_mask in call b"), (foreign_set, "outside its")]:
+        with pytest.raises(Invalid, match=error):
+            to_slime([trajectory])
+        assert "rollout_top_p_token_ids" not in to_slime([trajectory], replay=False)[0]
 
 
 def test_nemo_rl_gets_lists_and_routes_for_prompt_plus_generation():
     trajectory, experts = routed()
     (result,) = to_nemo_rl([trajectory])
     Response.model_validate(result["response"])
+    assert result["responses_create_params"] == {"input": []}
     first, second = result["response"]["output"]
     assert (first["prompt_token_ids"], first["generation_token_ids"], first["generation_log_probs"]) == ([1, 7], [2], A)
     assert (second["prompt_token_ids"], second["generation_token_ids"]) == ([1, 7, 2, 3], [4, 5])
@@ -103,7 +120,7 @@ def test_nemo_rl_gets_lists_and_routes_for_prompt_plus_generation():
 
 
 def test_nemo_rl_gets_a_response_for_each_chain_and_a_shared_call_once():
-    results = to_nemo_rl([fork()])
+    results = to_nemo_rl([fork()], baseline="none")
     generations = [[item["generation_token_ids"] for item in each["response"]["output"]] for each in results]
     assert generations == [[[2], [4]], [[6]]]
 

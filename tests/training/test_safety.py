@@ -1,15 +1,17 @@
 """What every layout refuses, or lists."""
 
 from functools import partial
+from itertools import compress
 
 import pytest
 
 from rollstitch import Invalid, training
-from rollstitch.training import LeftOut, padded_batch, to_nemo_rl, to_slime, to_tinker, to_trl
+from rollstitch.training import LeftOut, padded_batch, to_tinker, to_trl, to_verl
 from tests.support import call
 from tests.training.rollouts import chat, fork, masked, rollout, routed
 
-to_verl = partial(training.to_verl, one_row_per_rollout=False)
+to_slime = partial(training.to_slime, baseline="critic")
+to_nemo_rl = partial(training.to_nemo_rl, baseline="critic")
 to_prime_rl = partial(training.to_prime_rl, temperature=1.0)
 packed = partial(training.packed_batches, max_tokens=100)
 LISTING = [to_verl, to_slime, to_nemo_rl, to_prime_rl, to_tinker, padded_batch, packed]
@@ -18,11 +20,14 @@ LISTING = [to_verl, to_slime, to_nemo_rl, to_prime_rl, to_tinker, padded_batch, 
 def rollout_ids(result):
     if isinstance(result, training.PackedBatches):
         return [rollout_id for batch in result for rollout_id in batch.rollout_ids]
+    if isinstance(result, training.Layout):
+        trains = [1 in row.get("loss_mask", row.get("response_mask", [1])) for row in result]
+        return list(compress(result.rollout_ids, trains))
     return result.rollout_ids
 
 
 @pytest.mark.parametrize("layout", LISTING)
-def test_what_is_masked_or_too_long_is_listed_and_gives_no_row(layout):
+def test_what_is_masked_or_too_long_is_listed_and_gives_no_row_that_trains(layout):
     result = layout([masked(), chat(), fork()], max_length=5, too_long="leave_out")
     assert rollout_ids(result) == ["fork", "fork"]
     assert result.left_out == [

@@ -38,7 +38,7 @@ def _first_of_all(rows: Sequence[Row], name: str, read: Callable[[Row], Value | 
     """Trainers look at a batch's first row to see whether it has a field, so a mixed batch loses it or crashes."""
     first = next((value for row in rows if (value := read(row)) is not None), None)
     for row in rows if first is not None else ():
-        if read(row) is None and not row.left_out:
+        if read(row) is None and not row.is_placeholder:
             raise _missing(row, name, ", but others in the batch do")
     return first
 
@@ -61,7 +61,7 @@ def routes(rows: Sequence[Row], dtype: str | None = None) -> list[Array] | None:
             raise Invalid("invalid_routes", f"rollout {row.rollout_id} has {shapes}; lay out one model at a time")
         if dtype and not _fits(experts, dtype):
             detail = f"rollout {row.rollout_id} routes to expert {experts.max()}, which overflows {dtype}"
-            raise Invalid("invalid_routes", f"{detail}; pass a wider routes_dtype")
+            raise Invalid("invalid_routes", f"{detail}; pass replay=False, or for NeMo RL a wider routes_dtype")
         found.append(experts)
     return found
 

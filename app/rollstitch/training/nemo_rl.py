@@ -1,4 +1,7 @@
-"""The result that NeMo RL reads from NeMo Gym: a Responses object in which each prompt extends all before it."""
+"""The result that NeMo RL reads from NeMo Gym: a Responses object in which each prompt extends all before it.
+
+NeMo RL takes rows with equal first prompts for a group. A placeholder has a prompt of its own, and so joins none.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,8 +11,10 @@ import numpy as np
 
 from rollstitch.records.arrays import Array
 from rollstitch.records.response import response_of
-from rollstitch.records.trajectory import Trajectory
+from rollstitch.records.trajectory import Trajectory, Turn
 from rollstitch.training import columns
+from rollstitch.training.advantages import GroupKey, group_keys
+from rollstitch.training.baselines import Baseline, rewards_for, wrong_baseline
 from rollstitch.training.scoring import Trainer, check_scoring
 from rollstitch.training.selection import Layout, Limits, Row, select
 
@@ -21,30 +26,68 @@ def to_nemo_rl(
     *,
     temperature: float = 1.0,
     logprobs: bool = True,
+    baseline: Baseline = "group",
     replay: bool = True,
     routes_dtype: str = "int16",
     **limits: Unpack[Limits],
 ) -> Layout:
-    """One result a sample. ``routes_dtype`` is NeMo RL's ``routed_experts_dtype``, which it casts to unchecked.
-
-    There are no placeholders: NeMo RL trains on every generated token of a response, and refuses one that has none.
-    """
-    selection = select(trajectories, **limits)
-    check_scoring(selection.rows, _NEMO_RL, temperature, logprobs)
-    routes = columns.routes(selection.rows, routes_dtype) if replay else None
+    """One result a sample. ``routes_dtype`` is NeMo RL's ``routed_experts_dtype``, which it casts to unchecked."""
+    # Only its GRPO trainer heeds the flag that keeps a placeholder out of the loss.
+    selection = select(trajectories, placeholders=baseline == "group", **limits)
+    rows = selection.rows
+    check_scoring(rows, _NEMO_RL, temperature, logprobs)
+    rewards = rewards_for(rows, baseline)
+    if baseline == "group":
+        _check_groups(rows, group_keys(trajectories))
+    routes = columns.routes(rows, routes_dtype) if replay else None
     results = [
-        _result(row, columns.with_filler(routes[number], routes_dtype) if routes else None)
-        for number, row in enumerate(selection.rows)
+        {
+            "responses_create_params": {"input": []},  # NeMo RL looks there for images, and takes tokens from the items
+            "response": _response(row, columns.with_filler(routes[number], routes_dtype) if routes else None),
+            "reward": rewards[number],
+            "instance_config": {"mask_sample": row.is_placeholder},
+            **row.provenance(),
+        }
+        for number, row in enumerate(rows)
     ]
     return Layout(results, selection)
 
 
-def _result(row: Row, experts: Array | None) -> dict[str, Any]:
-    trained = int(np.count_nonzero(row.sample.loss_mask))
+def _check_groups(rows: list[Row], keys: list[GroupKey]) -> None:
+    prompt_of_group: dict[GroupKey, bytes] = {}
+    group_of_prompt: dict[bytes, GroupKey] = {}
+    for row in rows:
+        if row.is_masked:
+            continue
+        key, prompt = keys[row.index], row.sample.token_ids[: row.prompt_length].tobytes()
+        if row.is_placeholder:
+            fault = "is too long, and would have no vote; raise max_length"
+        elif len(row.trajectory.samples) > 1:
+            fault = 'has several samples, which would each vote; seal with mode="single" or "terminal"'
+        elif prompt_of_group.setdefault(key, prompt) != prompt:
+            fault = "starts from another prompt than the rest of its group; give them one first prompt"
+        elif group_of_prompt.setdefault(prompt, key) != key:
+            fault = "starts from the same prompt as another group; give them one group_id"
+        else:
+            continue
+        raise wrong_baseline(
+            row,
+            f"would get a wrong baseline from NeMo RL, which groups rows by their first prompt: it {fault}, "
+            'or use its PPO trainer with the raw_reward estimator, not normalised, and pass baseline="none"',
+        )
+
+
+def _response(row: Row, experts: Array | None) -> dict[str, Any]:
     bare = replace(
-        row.sample, rollout_trained_tokens=trained, top_logprobs=None, sampling_mask=None, routed_experts=None
+        row.sample,
+        rollout_trained_tokens=int(np.count_nonzero(row.sample.loss_mask)),
+        turns=row.sample.turns or [Turn("placeholder", 1, 2, [], [])],  # NeMo RL refuses a response with no generation
+        top_logprobs=None,
+        sampling_mask=None,
+        routed_experts=None,
     )
-    response = response_of(replace(row.trajectory, samples=[bare]))
+    ending = "aborted" if row.is_placeholder else row.trajectory.ending
+    response = response_of(replace(row.trajectory, samples=[bare], mask_sample=False, ending=ending))
     # Slices of one list share its integers, which matters because every prompt repeats the history.
     tokens = bare.token_ids.tolist()
     carrying = (item for item in response["output"] if "generation_token_ids" in item)
@@ -54,4 +97,4 @@ def _result(row: Row, experts: Array | None) -> dict[str, Any]:
         item["generation_log_probs"] = item["generation_log_probs"].tolist()
         if experts is not None:
             item["routed_experts"] = experts[: turn.end]
-    return {"response": response, "reward": columns.required(row, "reward"), **row.provenance()}
+    return response

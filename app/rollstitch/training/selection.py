@@ -33,7 +33,15 @@ class Row:
     trajectory: Trajectory
     index: int  # of the trajectory, among those given
     sample: Sample
-    left_out: LeftOut | None = None  # set on a placeholder, which has nothing to train on
+    left_out: LeftOut | None = None  # set on a placeholder that stands for its rollout
+
+    @property
+    def is_placeholder(self) -> bool:
+        return not self.sample.turns
+
+    @property
+    def is_masked(self) -> bool:
+        return self.trajectory.mask_sample
 
     @property
     def rollout_id(self) -> str:
@@ -49,8 +57,8 @@ class Row:
         return self.sample.turns[0].start if self.sample.turns else 1
 
     def score(self, name: Literal["reward", "advantage"]) -> float | None:
-        """None on a placeholder, whose reward would otherwise move its group's baseline."""
-        value: float | None = None if self.left_out else getattr(self.trajectory, name)
+        """None if it is masked. A rollout that is only too long keeps its vote in the group's baseline."""
+        value: float | None = None if self.is_masked else getattr(self.trajectory, name)
         return value
 
     def provenance(self) -> dict[str, Any]:
@@ -58,6 +66,7 @@ class Row:
         return {
             "rollout_id": self.rollout_id,
             "advantage": self.score("advantage"),
+            "ending": self.trajectory.ending,
             "rollout_trained_tokens": self.sample.rollout_trained_tokens,
             "left_out": self.left_out and f"{self.left_out.reason}: {self.left_out.detail}",
         }
@@ -87,7 +96,7 @@ def select(
     too_long: TooLong = "error",
     allow_media: bool = False,
 ) -> Selection:
-    """With ``placeholders`` or ``one_row_per_rollout``, whatever is left out still has a row."""
+    """With ``placeholders``, a rollout that is left out whole still has a row."""
     if too_long not in ("error", "leave_out"):
         raise Invalid("invalid_request", f'too_long is {shown(too_long)}; use "error" or "leave_out"')
     _refuse_repeats(trajectories)
@@ -98,7 +107,7 @@ def select(
             raise Invalid(
                 "several_samples",
                 f"rollout {trajectory.rollout_id} has {len(trajectory.samples)} samples but can have one row; "
-                'seal with mode="single" or "terminal", or pass one_row_per_rollout=False',
+                'seal with mode="single" or "terminal"',
             )
         samples, omissions = _fitting(trajectory, max_length, too_long)
         if not allow_media and any(sample.media for sample in samples):
@@ -109,8 +118,8 @@ def select(
             )
         rows += [Row(trajectory, index, sample) for sample in samples]
         left_out += omissions
-        if placeholders or one_row_per_rollout:
-            rows += [Row(trajectory, index, _placeholder(trajectory), why) for why in omissions]
+        if placeholders and omissions and not samples:
+            rows.append(Row(trajectory, index, placeholder(trajectory), omissions[0]))
     return Selection(rows, left_out)
 
 
@@ -144,6 +153,6 @@ def _fitting(trajectory: Trajectory, max_length: int | None, too_long: TooLong) 
     return kept, omissions
 
 
-def _placeholder(trajectory: Trajectory) -> Sample:
+def placeholder(trajectory: Trajectory) -> Sample:
     """One prompt token and one completion token, because trainers index into both."""
     return Sample(trajectory.rollout_id, None, 0, np.zeros(2, INT32), np.zeros(2, np.bool_), np.zeros(2, FLOAT32), [])

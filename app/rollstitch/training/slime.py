@@ -1,18 +1,31 @@
-"""What slime's ``Sample.from_dict`` takes. Its ids are integers, so ours travel in ``metadata``."""
+"""What slime's ``Sample.from_dict`` takes. Its ids are integers, so ours travel in ``metadata``.
 
+slime normalises rewards by position: in runs of a group's size if it gets exactly one step of rows, and otherwise all
+together. Neither knows of masks or forests. So ``reward`` holds the advantage, in rows that normalising leaves alone.
+"""
+
+import math
+import statistics
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 
 from rollstitch.records.arrays import INT32
+from rollstitch.records.errors import Invalid
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.training import columns
+from rollstitch.training.advantages import GroupKey, advantages, group_keys
+from rollstitch.training.baselines import Baseline, rewards_for
 from rollstitch.training.scoring import Trainer, check_scoring
-from rollstitch.training.selection import Layout, Limits, Row, select
+from rollstitch.training.selection import Layout, Limits, Row, Selection, placeholder, select
 
 _SLIME = Trainer("slime", to_replay_sets="pass replay=True and, as top_p=, a --rollout-top-p below 1")
-_STATUSES: dict[str | None, str] = {"length": "truncated", "abort": "aborted"}
+_TURN_OFF = 'run slime with --disable-rewards-normalization, and pass baseline="none"'
+_UNIT_DEVIATION = 1 - 1e-6  # slime adds this much before it divides
+_MOST_COUNTERWEIGHTS = 4096  # at two tokens each, about one micro-batch
 
 
 def to_slime(
@@ -21,23 +34,43 @@ def to_slime(
     temperature: float = 1.0,
     top_p: float = 1.0,
     logprobs: bool = True,
+    baseline: Baseline = "group",
+    step_size: int | None = None,
     first_index: int = 0,
     first_group_index: int = 0,
     one_row_per_rollout: bool = False,
-    placeholder_reward: float | None = None,
     replay: bool = True,
     **limits: Unpack[Limits],
 ) -> Layout:
-    """Rollouts and groups are numbered in order, from ``first_index`` and ``first_group_index``."""
-    selection = select(trajectories, one_row_per_rollout=one_row_per_rollout, **limits)
+    """Rollouts and groups are numbered in order, from ``first_index`` and ``first_group_index``.
+
+    ``step_size`` is slime's ``rollout_batch_size * n_samples_per_prompt``, if that is not the number of trajectories.
+    """
+    selection = select(trajectories, placeholders=True, one_row_per_rollout=one_row_per_rollout, **limits)
     rows = selection.rows
     # slime ignores the sets unless its own top_p is below 1.
     check_scoring(rows, _SLIME, temperature, logprobs, replays_sets=replay and top_p != 1)
-    group_ids = dict.fromkeys(trajectory.group_id for trajectory in trajectories)
-    groups = {group_id: number for number, group_id in enumerate(group_ids, first_group_index)}
+    keys = group_keys(trajectories)
+    raw_rewards = [columns.required(row, "reward") for row in rows if not row.is_masked]
+    if baseline == "group":
+        if first_index or first_group_index:
+            detail = "slime normalises a whole step at once; lay it out in one call, numbered from 0"
+            raise Invalid("wrong_baseline", f"{detail}, or {_TURN_OFF}")
+        rows, rewards = _balanced(_with_advantages(rows, trajectories, keys), keys, step_size or len(trajectories))
+    else:
+        rewards = rewards_for(rows, baseline)
+
+    groups = {key: number for number, key in enumerate(dict.fromkeys(keys), first_group_index)}
+    mean_reward = statistics.fmean(raw_rewards or [0.0])  # for rows that must not move the mean that slime logs
     samples = [
-        _sample(row, logprobs, first_index + row.index, groups[row.trajectory.group_id], placeholder_reward)
-        for row in rows
+        _sample(row, logprobs, mean_reward)
+        | {
+            "index": first_index + row.index,
+            "rollout_id": first_index + row.index,  # shared by a rollout's samples, so that slime weighs it once
+            "group_index": groups[keys[row.index]],
+            "reward": reward,
+        }
+        for row, reward in zip(rows, rewards, strict=True)
     ]
     if replay and (routes := columns.routes(rows)):
         for sample, experts in zip(samples, routes, strict=True):
@@ -46,22 +79,65 @@ def to_slime(
         for sample, row, sets in zip(samples, rows, all_sets, strict=True):
             sample["rollout_top_p_token_ids"] = sets.ids.tolist()
             sample["rollout_top_p_token_offsets"] = sets.offsets[row.prompt_length :].tolist()
-    return Layout(samples, selection)
+    return Layout(samples, Selection(rows, selection.left_out))
 
 
-def _sample(row: Row, logprobs: bool, index: int, group_index: int, placeholder_reward: float | None) -> dict[str, Any]:
+def _sample(row: Row, logprobs: bool, mean_reward: float) -> dict[str, Any]:
     sample, start = row.sample, row.prompt_length
+    is_scored = not row.is_masked and (row.left_out or not row.is_placeholder)
     return {
-        "index": index,
-        "rollout_id": index,  # shared by a rollout's samples, so that slime weighs it once
-        "group_index": group_index,
         "tokens": sample.token_ids.tolist(),
         "response_length": row.length - start,
         "loss_mask": sample.loss_mask[start:].view(np.uint8).tolist(),
         "rollout_log_probs": sample.logprobs[start:].tolist() if logprobs else None,
-        "reward": placeholder_reward if row.left_out else columns.required(row, "reward"),
-        "status": "failed" if row.left_out else _STATUSES.get(sample.turns[-1].finish_reason, "completed"),
-        "remove_sample": row.left_out is not None,
+        "status": "failed" if row.is_placeholder else row.trajectory.ending,
+        "remove_sample": row.is_placeholder,
         "weight_versions": [str(span["version"]) for span in sample.weight_versions],
-        "metadata": row.provenance(),
+        "metadata": row.provenance() | {"raw_reward": row.trajectory.reward if is_scored else mean_reward},
     }
+
+
+def _with_advantages(rows: list[Row], trajectories: Sequence[Trajectory], keys: list[GroupKey]) -> list[Row]:
+    """Rollouts that were sealed without advantages get those of slime's own default, GRPO."""
+    if all(row.is_masked for row in rows) or any(row.score("advantage") is not None for row in rows):
+        return rows
+    if len(set(keys)) == len(keys):
+        raise Invalid(
+            "missing_advantage",
+            f"rollout {rows[0].rollout_id} has no advantage, and no other of its group is here; "
+            'lay out the whole step in one call, or pass baseline="critic" for plain rewards',
+        )
+    found = advantages(trajectories, "grpo")
+    return [replace(row, trajectory=replace(row.trajectory, advantage=found[row.index])) for row in rows]
+
+
+def _balanced(rows: list[Row], keys: list[GroupKey], step_size: int) -> tuple[list[Row], list[float]]:
+    """The rows and their advantages, and then any counterweights that they need."""
+    values = rewards_for(rows, "none")
+    if not any(values) or (len(rows) == len(keys) == step_size and _are_normal_by_group(values, keys)):
+        return rows, values
+    weights = _counterweights(values, step_size)
+    # They join a rollout, because slime counts rollouts to cut steps and to average the loss.
+    host = max(zip(rows, values, strict=True), key=lambda pair: abs(pair[1]))[0]
+    return rows + [Row(host.trajectory, host.index, placeholder(host.trajectory))] * len(weights), values + weights
+
+
+def _are_normal_by_group(values: list[float], keys: list[GroupKey]) -> bool:
+    size, *other_sizes = set(Counter(keys).values())
+    if other_sizes or size == 1:
+        return False
+    runs = np.reshape(values, (-1, size))
+    normalised = (runs - runs.mean(axis=1, keepdims=True)) / (runs.std(axis=1, ddof=1, keepdims=True) + 1e-6)
+    return np.allclose(normalised, runs, rtol=1e-4, atol=1e-9)
+
+
+def _counterweights(values: list[float], step_size: int) -> list[float]:
+    """The fewest further values that make the mean 0 and the deviation 1, without making the rows one step."""
+    total, squares = math.fsum(values), math.fsum(value * value for value in values)
+    for count in range(2, max(_MOST_COUNTERWEIGHTS, len(values))):
+        spare = (len(values) + count - 1) * _UNIT_DEVIATION**2 - squares - total * total / count
+        if spare >= 0 and len(values) + count != step_size:
+            centre, offset = -total / count, math.sqrt(spare / 2)
+            return [centre + offset, centre - offset] + [centre] * (count - 2)
+    detail = f"advantages as large as {max(map(abs, values)):g} cannot pass through slime's normalisation unchanged"
+    raise Invalid("wrong_baseline", f'{detail}; seal with advantage="grpo", or {_TURN_OFF}')

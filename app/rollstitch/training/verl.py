@@ -1,16 +1,24 @@
-"""The keywords of verl's ``AgentLoopOutput``. An agent loop owes one output a prompt, so no rollout loses its place."""
+"""The keywords of verl's ``AgentLoopOutput``.
 
+verl's default trainer takes a list of outputs from each agent loop, and gives the list one vote in its group's
+baseline. So a forest is several rows, and a masked rollout is none.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
-from rollstitch.records.trajectory import Trajectory
+from rollstitch.records.trajectory import Sample, Trajectory
 from rollstitch.training import columns
+from rollstitch.training.advantages import GroupKey, group_keys
+from rollstitch.training.baselines import Baseline, rewards_for, wrong_baseline
 from rollstitch.training.scoring import Trainer, check_scoring
-from rollstitch.training.selection import Layout, Limits, Row, select
+from rollstitch.training.selection import Layout, Limits, Row, Selection, select
 
 _VERL = Trainer("verl", to_recompute="pass logprobs=False and set rollout.calculate_log_probs=False")
+_ROUTES_DTYPE = "int16"  # verl casts to it unchecked
 
 
 def to_verl(
@@ -18,32 +26,71 @@ def to_verl(
     *,
     temperature: float = 1.0,
     logprobs: bool = True,
-    one_row_per_rollout: bool = True,
-    placeholder_reward: float | None = None,
+    baseline: Baseline = "group",
+    weight_version: int = 0,
+    one_row_per_rollout: bool = False,
     replay: bool = True,
-    routes_dtype: str = "int16",
     **limits: Unpack[Limits],
 ) -> Layout:
-    """``routed_experts`` is [T, layers, k]; its last row is a filler of zeros."""
-    selection = select(trajectories, one_row_per_rollout=one_row_per_rollout, **limits)
+    """``weight_version`` is for samples that have no numbered one. The last row of the routes is a filler of zeros."""
+    selection = select(trajectories, placeholders=True, one_row_per_rollout=one_row_per_rollout, **limits)
     check_scoring(selection.rows, _VERL, temperature, logprobs)
-    outputs = [_output(row, logprobs, placeholder_reward) for row in selection.rows]
-    if replay and (routes := columns.routes(selection.rows, routes_dtype)):
+    scored = list(zip(selection.rows, rewards_for(selection.rows, baseline), strict=True))
+    if baseline == "group" and any(row.is_masked for row in selection.rows):
+        scored = _without_masked_votes(scored, group_keys(trajectories), one_row_per_rollout)
+    elif not one_row_per_rollout:
+        scored = [(row, reward) for row, reward in scored if not row.is_masked]
+    rows = [row for row, _ in scored]
+    outputs = [_output(row, reward, logprobs, weight_version) for row, reward in scored]
+    if replay and (routes := columns.routes(rows, _ROUTES_DTYPE)):
         for output, experts in zip(outputs, routes, strict=True):
-            output["routed_experts"] = filled = columns.with_filler(experts, routes_dtype)
+            output["routed_experts"] = filled = columns.with_filler(experts, _ROUTES_DTYPE)
             filled[-1] = 0
-    return Layout(outputs, selection)
+    return Layout(outputs, Selection(rows, selection.left_out))
 
 
-def _output(row: Row, logprobs: bool, placeholder_reward: float | None) -> dict[str, Any]:
+def _without_masked_votes(
+    scored: list[tuple[Row, float]], keys: list[GroupKey], one_row_per_rollout: bool
+) -> list[tuple[Row, float]]:
+    """A placeholder moves its group's mean or deviation, unless it repeats the group's only reward."""
+    votes: dict[GroupKey, dict[int, float]] = defaultdict(dict)
+    for row, reward in scored:
+        if not row.is_masked:
+            votes[keys[row.index]][row.index] = reward
+    sizes, kept = Counter(keys), []
+    for row, reward in scored:
+        key = keys[row.index]
+        if not row.is_masked:
+            kept.append((row, reward))
+        # verl subtracts nothing in a group of one, so a lone survivor needs the company.
+        elif one_row_per_rollout or len(votes[key]) == 1:
+            if len(set(votes[key].values())) > 1 or sizes[key] == 1:
+                raise wrong_baseline(
+                    row,
+                    "is masked, and verl would count its placeholder in the group's baseline; "
+                    "pass one_row_per_rollout=False, or set algorithm.norm_adv_by_std_in_grpo=False "
+                    'and pass baseline="none"',
+                )
+            kept.append((row, next(iter(votes[key].values()), 0.0)))
+    return kept
+
+
+def _output(row: Row, reward: float, logprobs: bool, weight_version: int) -> dict[str, Any]:
     sample, start = row.sample, row.prompt_length
+    versions = _numbered_versions(sample) or [weight_version]
     return {
         "prompt_ids": sample.token_ids[:start].tolist(),
         "response_ids": sample.token_ids[start:].tolist(),
         "response_mask": sample.loss_mask[start:].view(np.uint8).tolist(),
         "response_logprobs": sample.logprobs[start:].tolist() if logprobs else None,
-        "reward_score": placeholder_reward if row.left_out else columns.required(row, "reward"),
+        "reward_score": reward,
         "num_turns": 2 * len(sample.turns),  # verl counts what precedes each reply as a turn too
         "metrics": {},
-        "extra_fields": row.provenance(),
+        "extra_fields": row.provenance()
+        | {"min_global_steps": min(versions), "max_global_steps": max(versions), "reward_extra_info": {}},
     }
+
+
+def _numbered_versions(sample: Sample) -> list[int]:
+    names = (str(span["version"]) for span in sample.weight_versions)
+    return [int(name) for name in names if name.isdecimal() and len(name) < 19]  # a longer one overflows int64
