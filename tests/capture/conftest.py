@@ -2,7 +2,7 @@ import pytest
 
 from rollstitch.capture.middleware import CaptureMiddleware
 from tests.capture.fake_vllm import FakeVllm
-from tests.capture.support import ProxyProcess, agent_at, listen, serving, url_of
+from tests.capture.support import ProxyProcess, agent_at, listen, proxy_of, serving, url_of
 
 
 @pytest.fixture
@@ -31,11 +31,11 @@ async def proxy(proxy_process, engine, engine_listener):
 
 
 @pytest.fixture(params=["middleware", "proxy"])
-async def front(request, server, engine, proxy_process, engine_listener):
-    """The URL that agents call. Both capture heads of 4."""
+async def front(request, server, engine):
+    """The URL that agents call. Both capture heads of 4, and have not met the engine before."""
     if request.param == "proxy":
-        async with serving(engine, engine_listener):
-            yield proxy_process.url
+        async with serving(engine) as upstream, proxy_of(server, upstream, heads=4) as url:
+            yield url
     else:
         async with serving(CaptureMiddleware(engine, url=server.url, heads=4)) as url:
             yield url

@@ -9,6 +9,7 @@ import numpy as np
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from tests.capture.fake_sampler import FakeSampler
 from tests.engines.recordings import VLLM
 
 KEY = "engine-key"
@@ -34,7 +35,8 @@ def routes_for(tokens):
 class FakeVllm:
     def __init__(self):
         self.recording = "chat-eos"  # a stream is answered with its streamed twin
-        self.requests = []
+        self.requests = []  # less the probes, which the sampler answers
+        self.sampler = FakeSampler()
         self.edit = lambda events: events
         self.response = None  # takes the place of the recording
         self.has_routes = False
@@ -56,6 +58,8 @@ class FakeVllm:
             and request.headers.get("authorization") != f"Bearer {KEY}"
         ):
             return JSONResponse({"error": "Unauthorized"}, 401)
+        if "x-rollstitch-probe" in request.headers:
+            return await self.sampler.answer(request)
         if request.method == "GET":
             return JSONResponse({"object": "list", "data": [], "path": request.url.path})
         request.asked = await request.json()

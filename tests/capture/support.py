@@ -13,6 +13,8 @@ import uvicorn
 from openai import AsyncOpenAI
 
 from rollstitch.capture.middleware import CaptureMiddleware
+from rollstitch.capture.proxy import create_proxy
+from rollstitch.capture.settings import ProxySettings
 from tests.capture.fake_vllm import KEY
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "What is 2 + 3?"}]}
@@ -48,6 +50,10 @@ def with_middleware(engine, service, /, **settings):
     return serving(CaptureMiddleware(engine, url=service.url, **settings))
 
 
+def proxy_of(service, *upstreams, **settings):
+    return serving(create_proxy(ProxySettings(upstream=upstreams, url=service.url, **settings)))
+
+
 class ProxyProcess:
     def __init__(self, service, *flags, env=None):
         command = [sys.executable, "-m", "rollstitch", "proxy", "--port", "0", "--url", service.url, *flags]
@@ -81,6 +87,17 @@ async def complete(agent, stream, **request):
 async def post(url, body=None, headers=None, method="POST", **options):
     async with httpx.AsyncClient(timeout=60, verify=False) as http:
         return await http.request(method, url, json=body, headers=AUTHORIZED | (headers or {}), **options)
+
+
+async def captured(client, front, request, route="/v1/chat/completions", rollout_id="r"):
+    """The capture of one call."""
+    response = await post(client.base_url(front, rollout_id).removesuffix("/v1") + route, request)
+    assert response.status_code == 200, response.text
+    records = (await client.captures(rollout_id)).records
+    (capture,) = (
+        r for r in records if r.model_call_id == response.headers["x-model-call-id"] and not hasattr(r, "kind")
+    )
+    return capture
 
 
 def parsed(response):

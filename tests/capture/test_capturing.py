@@ -177,6 +177,7 @@ async def test_a_gzip_request_and_a_trailing_slash_are_captured(rollout_url, eng
 async def test_variables_configure_the_middleware(server, engine, client, run, monkeypatch):
     for name, value in {"URL": server.url, "RUN": run, "SOURCE": "node-3", "LOGPROBS_MODE": "processed"}.items():
         monkeypatch.setenv(f"ROLLSTITCH_{name}", value)
+    engine.sampler.status = 400
     async with serving(CaptureMiddleware(engine)) as url:
         parsed(await post(f"{url}/rollouts/r/attempts/2/v1/chat/completions", CHAT))
     capture = (await client.captures("r")).records[-1]

@@ -56,7 +56,7 @@ async def test_after_an_error_event_no_choice_finishes(agent, engine, client):
         async for chunk in await agent.chat.completions.create(**CHAT, n=2, stream=True):
             finished += filter(None, [choice.finish_reason for choice in chunk.choices])
     assert finished == []
-    assert dispositions(await client.seal("r")) == ["cancelled"]
+    assert dispositions(await client.seal("r")) == ["cancelled"] * 2
 
 
 @pytest.mark.parametrize("failing", [0, 1])
@@ -70,7 +70,7 @@ async def test_a_choice_that_fails_takes_the_others_with_it(rollout_url, engine,
     response = await post(f"{rollout_url}/v1/chat/completions", CHAT | {"n": 2, "stream": stream})
     assert "error" in response.text
     assert set(re.findall(r'"finish_reason":"(\w+)"', response.text)) <= {"error"}
-    assert dispositions(await client.seal("r")) == ["cancelled"]
+    assert dispositions(await client.seal("r")) == ["cancelled"] * (1 + stream)
 
 
 async def test_an_unreadable_event_keeps_its_place_in_the_stream(rollout_url, engine):

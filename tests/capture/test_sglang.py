@@ -5,9 +5,9 @@ import json
 import pytest
 from starlette.responses import JSONResponse, Response
 
-from tests.capture.support import CHAT, agent_at, complete, parsed, post, with_middleware
+from tests.capture.support import CHAT, agent_at, captured, complete, parsed, post, with_middleware
 from tests.engines.test_sglang import EXPERTS, IDS, LOGPROBS, PROMPT, TEXT, chunk, encoded
-from tests.support import trained_tokens
+from tests.support import codes, trained_tokens
 
 FRAME = {"id": "rid", "created": 1, "model": "m"}
 USAGE = {"prompt_tokens": 2, "completion_tokens": 4, "total_tokens": 6}
@@ -20,15 +20,57 @@ def event_stream(events):
 
 @pytest.fixture
 def sglang(server, engine, run):
+    engine.sampler.mode = "processed_logprobs"
     return lambda **settings: with_middleware(engine, server, engine="sglang", run=run, **settings)
 
 
-async def test_a_chat_stream_stays_live_and_loses_the_added_chunks(sglang, engine, client):
+def whole_chat(**message):
+    choice = {"index": 0, "message": {"role": "assistant", "content": TEXT} | message, "finish_reason": "stop"}
+    choice |= {"prompt_token_ids": PROMPT, "response_token_ids": IDS, "meta_info": chunk()["meta_info"]}
+    return JSONResponse(FRAME | {"object": "chat.completion", "choices": [choice], "usage": USAGE})
+
+
+async def test_by_default_a_streamed_chat_is_asked_for_whole(sglang, engine, client):
+    engine.response = whole_chat()
+    async with sglang() as url, agent_at(f"{url}/rollouts/r/v1") as agent:
+        assert (await complete(agent, True)).choices[0].message.content == TEXT
+    assert engine.requests[0].asked.items() >= {"stream": False, "temperature": 1, "top_k": -1}.items()
+    assert trained_tokens(await client.seal("r")) == IDS
+
+
+async def test_a_live_chat_that_fails_before_its_ids_come_masks(sglang, engine, client):
+    words = {"index": 0, "delta": {"content": "a"}, "logprobs": {"content": ENTRIES[:1]}}
+    engine.response = event_stream([{"choices": [words]}, {"error": {"message": "out of memory"}}])
+    async with sglang(live_streams=True) as url:
+        await post(f"{url}/rollouts/r/v1/chat/completions", CHAT | {"stream": True})
+    assert "call_lost" in codes(await client.seal("r"))
+
+
+@pytest.mark.parametrize(("parser", "shaped_by"), [("qwen", None), ("glm47", ["grammar"])])
+async def test_an_optional_tool_call_has_a_grammar_if_the_parser_adds_one(sglang, engine, client, parser, shaped_by):
+    tool = {"type": "function", "function": {"name": "add"}}
+    engine.sampler.info, engine.response = {"tool_call_parser": parser}, whole_chat(tool_calls=[tool | {"id": "a"}])
+    async with sglang() as url:
+        capture = await captured(client, url, CHAT | {"tools": [tool], "parallel_tool_calls": False})
+    assert capture.sampling.get("shaped_by") == shaped_by
+
+
+async def test_generate_has_the_servers_preferred_parameters_and_its_mode(sglang, engine, client):
+    preferred = {"temperature": 0.7, "top_k": 20, "min_new_tokens": 2}
+    engine.sampler.info = {"preferred_sampling_params": preferred, "enable_strict_thinking": True}
+    engine.sampler.mode, engine.response = "raw_logprobs", JSONResponse(chunk())
+    async with sglang() as url:
+        capture = await captured(client, url, {"input_ids": PROMPT, "sampling_params": {"top_k": 5}}, "/generate")
+    assert (capture.temperature, capture.sampling["top_k"], capture.logprobs_mode) == (0.7, 5, "raw")
+    assert capture.sampling["shaped_by"] == ["strict_thinking", "min_new_tokens"]
+
+
+async def test_a_chat_stream_can_stay_live_and_loses_the_added_chunks(sglang, engine, client):
     words = [{"index": 0, "delta": {"content": e["token"]}, "logprobs": {"content": [e]}} for e in ENTRIES]
     choices = [*words, {"index": 0, "delta": {}, "finish_reason": "stop", "logprobs": None}]
     late = [{"sglext": {"input_ids": PROMPT, "output_ids": [IDS]}}, {"usage": USAGE}]
     engine.response = event_stream([{"choices": [c]} for c in choices] + [{"choices": []} | each for each in late])
-    async with sglang() as url:
+    async with sglang(live_streams=True) as url:
         chunks = parsed(await post(f"{url}/rollouts/r/v1/chat/completions", CHAT | {"stream": True}))
     flags = ("stream", "logprobs", "return_input_ids_in_sglext", "return_output_ids_in_sglext")
     assert all(engine.requests[0].asked[flag] for flag in flags)

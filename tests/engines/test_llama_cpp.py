@@ -50,6 +50,14 @@ def test_a_probability_that_is_not_the_samplers_is_refused(entry, refusal):
         SAMPLED.read(reply)
 
 
+@pytest.mark.parametrize("row", [[], [{"id": 5, "logprob": -0.1}]])
+def test_the_zero_that_stands_for_a_drafted_tokens_logprob_is_refused(row):
+    (reply,) = IDS.events
+    reply["completion_probabilities"][3] |= {"logprob": 0.0, "top_logprobs": row}
+    with pytest.raises(Uncapturable, match="without --spec-type"):
+        IDS.read(reply)
+
+
 def test_progress_chunks_hold_no_tokens():
     stream = LLAMA["native_eos_stream"]
     progress = {"index": 0, "content": "", "tokens": [0], "stop": False, "prompt_progress": {"processed": 5}}

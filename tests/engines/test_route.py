@@ -71,6 +71,28 @@ async def test_an_engines_error_cancels_the_call_that_began(http, client):
     assert not await mask_codes(client)
 
 
+async def test_a_prompt_that_outgrew_the_context_ends_the_rollout_as_truncated(client):
+    await client.push_completion("r", **body(CHAT), created_at=1.0)
+    error = {"error": {"message": "request (2100 tokens) exceeds the available context size (2048 tokens)"}}
+    await client.push_completion("r", "llama.cpp", {"prompt": [1]}, error, created_at=2.0)
+    assert (await client.seal("r")).ending == "truncated"
+
+
+async def test_the_tokens_before_a_streams_error_are_kept_with_its_cancel(client):
+    events = [*CHAT.events[:3], {"error": {"message": "out of memory"}}]
+    assert await client.push_completion("r", **body(CHAT, response=events)) == []
+    cancel, capture = sorted((await client.captures("r")).records, key=lambda record: not hasattr(record, "kind"))
+    assert (cancel.kind, cancel.model_call_id, capture.finish_reason) == ("cancel", capture.model_call_id, "abort")
+    assert capture.generation_token_ids.tolist() == VLLM["chat-eos"].events[0]["choices"][0]["token_ids"][:2]
+
+
+async def test_the_sender_states_what_the_request_left_to_the_engine(client):
+    request = {name: value for name, value in CHAT.request.items() if name != "temperature"}
+    await client.push_completion("r", **body(CHAT, request=request), temperature=0.7, sampling={"min_p": 0.1})
+    (stored,) = (await client.captures("r")).records
+    assert (stored.temperature, stored.sampling["min_p"]) == (0.7, 0.1)
+
+
 async def test_attempts_side_calls_and_route_shapes_reach_the_capture(client):
     await client.open("r", attempt=2)
     reply = chunk(routed_experts=encoded(EXPERTS))
@@ -84,6 +106,7 @@ async def test_attempts_side_calls_and_route_shapes_reach_the_capture(client):
 
 async def test_an_odd_value_in_any_field_is_never_a_server_error(http):
     names = ["engine", "request", "response", "model_call_id", "attempt", "route_shape", "prompt_token_ids", "metadata"]
+    names += ["temperature", "sampling", "created_at", "side_call"]
     odd = [value for value in ODD if value == value]
     bodies = [body(each) | {name: value} for each in (CHAT, VLLM["error-too-long"]) for name in names for value in odd]
     replies = await asyncio.gather(

@@ -1,6 +1,7 @@
 """These replies are written after SGLang's source, not recorded."""
 
 import base64
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -22,7 +23,6 @@ def chunk(start=0, end=4, finish=STOP, **meta):
     meta = {"id": "rid", "finish_reason": finish, "prompt_tokens": 2, "completion_tokens": end} | meta
     meta["output_token_logprobs"] = [[logprob, token, None] for logprob, token in pairs]
     meta["output_top_logprobs"] = [[[logprob, token, None], [LOWEST, 0, None]] for logprob, token in pairs]
-    meta["output_token_sampling_mask"] = [[token, 3] for _, token in pairs]
     return {"text": TEXT[start:end], "output_ids": IDS[start:end], "meta_info": meta}
 
 
@@ -41,10 +41,37 @@ def test_a_plain_reply_gives_every_field():
     assert (capture["prompt_token_ids"], capture["generation_token_ids"]) == (PROMPT, IDS)
     assert capture["generation_log_probs"] == LOGPROBS
     assert rows_of(capture["top_logprobs"]) == [[pair, (0, LOWEST)] for pair in zip(IDS, LOGPROBS, strict=True)]
-    assert rows_of(capture["sampling_mask"]) == [[token, 3] for token in IDS]
     assert (capture["routed_experts"], capture["routed_experts_start"]) == (EXPERTS[1:].tolist(), 1)
     assert (capture["weight_versions"], text_of(capture)) == (versions, TEXT)
     assert (capture["response_id"], capture["finish_reason"], capture["temperature"]) == ("rid", "stop", 0.7)
+
+
+def with_masks(start, end, finish, mode):
+    """In each mask the sampled token has 0.4, and one other the rest."""
+    tokens, logprobs = IDS[start:end], np.log([0.6, 0.4]).tolist()
+    own = [logprobs if mode == "support" else logprobs[1]] * len(tokens)
+    masks = [[3, token] for token in tokens]
+    return chunk(start, end, finish, output_token_sampling_mask=masks, output_token_sampling_logprobs=own)
+
+
+@pytest.mark.parametrize("mode", ["selected", "support"])
+@pytest.mark.parametrize("spans", [[(0, 4)], [(0, 1), (0, 4)], [(0, 1), (1, 4)]])
+def test_a_sampling_mask_comes_with_the_logprobs_under_it(mode, spans):
+    chunks = [with_masks(start, end, STOP if end == 4 else None, mode) for start, end in spans]
+    (capture,) = read(STREAMED, chunks, logprobs_mode="raw")
+    assert rows_of(capture["sampling_mask"]) == [[3, token] for token in IDS]
+    assert (capture["generation_log_probs"], capture["logprobs_mode"]) == ([np.log(0.4)] * 4, "processed")
+    if mode == "support":
+        assert rows_of(capture["top_logprobs"]) == [[(3, np.log(0.6)), (token, np.log(0.4))] for token in IDS]
+    else:
+        assert "top_logprobs" not in capture
+
+
+@pytest.mark.parametrize(("counted", "is_accepted"), [(5000, True), (4997, True), (4999, False), (90, False)])
+def test_a_chats_prompt_may_be_under_counted_by_three_alone(counted, is_accepted):
+    reply = {"choices": [chat_choice(prompt_token_ids=[1] * 5000)], "usage": {"prompt_tokens": counted}}
+    with nullcontext() if is_accepted else pytest.raises(Uncapturable, match="so it was truncated"):
+        read(CHAT, reply)
 
 
 def test_a_lone_weight_version_covers_the_generation():
@@ -119,6 +146,7 @@ def test_a_batch_is_read_by_position_or_by_index():
         (REQUEST, chunk(routed_experts=encoded(EXPERTS)), "does not send their shape; give route_shape"),
         (STREAMED, [chunk(0, 1, None), chunk(2, 4)], "3 generated ids, but the engine counted 4"),
         (STREAMED, [chunk(0, 1, None) | {"output_ids": [5]}, chunk()], "changes ids that were sent before"),
+        (REQUEST, chunk(output_token_sampling_mask=[[t] for t in IDS]), "output_token_sampling_logprobs for every"),
         (STREAMED, [chunk(0, 3, None)], "cut short"),
     ],
 )
@@ -149,7 +177,7 @@ def test_a_chat_with_meta_info_has_the_tokens_of_generate():
 
 
 def test_what_a_chat_gives_once_belongs_to_its_first_choice():
-    reply = {"choices": [chat_choice(0), chat_choice(1)], "usage": {"prompt_tokens": 1, "completion_tokens": 8}}
+    reply = {"choices": [chat_choice(0), chat_choice(1)], "usage": {"prompt_tokens": 2, "completion_tokens": 8}}
     reply |= {"sglext": {"routed_experts": encoded(EXPERTS)}, "metadata": {"weight_version": "5"}}
     first, second = read(CHAT | {"n": 2}, reply, route_shape=(3, 2))
     assert (first["routed_experts"], first["weight_versions"][0]["version"]) == (EXPERTS.tolist(), "5")

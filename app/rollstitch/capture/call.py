@@ -1,11 +1,13 @@
 """One model call: ``begin``, the engine's reply, then exactly one of its captures, ``cancel`` and ``lost``.
 
-The agent sees the reply's end only after that outcome has been recorded.
+A cancel comes with the tokens that the agent had by then, as it may go on from them. The agent sees the reply's end
+only after the outcome has been recorded.
 """
 
 import asyncio
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import orjson
@@ -16,6 +18,7 @@ from rollstitch.capture.asgi import refuse, until_disconnect, with_json_body
 from rollstitch.capture.continuation import Plan
 from rollstitch.capture.dialects import Dialect
 from rollstitch.capture.engines import EngineFailed, ReplyReader, Uncapturable
+from rollstitch.capture.profiles import Profile, Upstream
 from rollstitch.capture.recorder import Recorder
 from rollstitch.capture.relay import Relay, relay_for
 from rollstitch.capture.settings import CaptureSettings
@@ -26,10 +29,16 @@ _DISCONNECTED = "the agent disconnected before the reply's end"
 
 class Call:
     def __init__(
-        self, settings: CaptureSettings, recorder: Recorder, dialect: Dialect, is_side_call: bool, plan: Plan | None
+        self,
+        settings: CaptureSettings,
+        recorder: Recorder,
+        dialect: Dialect,
+        plan: Plan | None,
+        upstream: Upstream,
+        profile: Profile,
     ) -> None:
-        self._settings, self._recorder, self._dialect, self._is_side_call = settings, recorder, dialect, is_side_call
-        self._plan = plan
+        self._settings, self._recorder, self._dialect = settings, recorder, dialect
+        self._plan, self._upstream, self._profile = plan, upstream, profile
         self._reader = ReplyReader(settings.engine, dialect.request, route_shape=settings.layers_and_experts)
         try:
             self._body = orjson.dumps(dialect.request | plan.added if plan else dialect.request)
@@ -37,30 +46,31 @@ class Call:
             raise Invalid("malformed_body", f"the body cannot be passed on ({error}); nest it less deeply") from None
         self._relay: Relay | None = None
         self._refusal: RollstitchError | None = None
-        self._was_read = self._has_begun = self._is_complete = self._agent_left = False
+        self._was_read = self._has_begun = self._is_complete = self._has_relayed = False
+        self._left_at: float | None = None  # when the agent disconnected
         self._over = asyncio.Event()  # the engine has nobody left to generate for
 
     async def run(self, engine: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, scope = send, with_json_body(scope, self._body)
+        self._send, self._scope = send, with_json_body(scope, self._body)
         watcher = asyncio.create_task(self._watch(receive))
         try:
             try:
-                await engine(scope, self._to_engine, self._from_engine)
+                await engine(self._scope, self._to_engine, self._from_engine)
             except asyncio.CancelledError:
                 if self._was_read and self._refusal is None:  # even a begin that is under way will be stored
-                    self._recorder.cancel_later("the server stopped the call")
+                    self._recorder.later(self._break_off("the server stopped the call", time.time()))
                 raise
             except Exception:
-                if self._refusal is None and not self._agent_left:
+                if self._refusal is None and self._left_at is None:
                     await self._cancel("the engine raised an error")
                     raise
-            await self._finish(scope)
+            await self._finish()
         finally:
             watcher.cancel()
 
     async def _watch(self, receive: Receive) -> None:
         await until_disconnect(receive)
-        self._agent_left = True
+        self._left_at = time.time()
         self._over.set()
 
     async def _to_engine(self) -> Message:
@@ -70,6 +80,7 @@ class Call:
             try:
                 await self._recorder.begin()
                 self._has_begun = True
+                self._mode = self._profile.logprobs_mode(self._settings.logprobs_mode)
             except RollstitchError as error:
                 self._refusal = error
                 self._over.set()
@@ -88,53 +99,73 @@ class Call:
         elif message["type"] == "http.response.body" and self._relay is not None:
             is_last = not message.get("more_body")
             if live := self._relay.add(message.get("body", b""), is_last):
+                self._has_relayed = True
                 await self._send({"type": "http.response.body", "body": live, "more_body": True})
             if is_last:
                 self._is_complete = True
                 self._over.set()
 
-    async def _finish(self, scope: Scope) -> None:
+    async def _finish(self) -> None:
         if self._refusal is not None:
+            await self._cancel(self._refusal.detail)
             await refuse(self._send, self._refusal)
-        elif self._agent_left:
+        elif self._left_at is not None:
             await self._cancel(_DISCONNECTED)
         elif self._relay is None or not self._is_complete:
+            self._upstream.failed()
             await self._cancel("the engine's reply broke off")  # the server then fails the connection
         else:
-            await self._record(self._relay, scope)
-            if self._agent_left:
-                await self._cancel(_DISCONNECTED)
-            else:
+            is_captured = await self._record(self._relay)
+            if self._left_at is None:
                 await self._relay.release()
+            elif is_captured or not self._has_relayed:
+                await self._recorder.cancel(_DISCONNECTED, self._left_at)
 
-    async def _record(self, relay: Relay, scope: Scope) -> None:
+    async def _record(self, relay: Relay) -> bool:
+        """Whether the reply gave captures."""
+        if relay.status >= 500:
+            self._upstream.failed()
         if relay.status != 200:
             await self._cancel(f"the engine answered {relay.status}")
-            return
+            return False
+        self._upstream.answered()
         try:
-            captures = self._captures(relay, scope)
+            captures = self._captures(self._reader.captures, relay, time.time())
         except EngineFailed as failure:
             await self._cancel(failure.detail)
         except Uncapturable as refusal:
             await self._recorder.lose(relay.fault or refusal.detail)
         else:
+            if self._plan is not None:
+                self._plan.offer_as_parents(captures, self._reader.choices)
             await self._recorder.capture(captures)
+            return True
+        return False
 
-    def _captures(self, relay: Relay, scope: Scope) -> list[dict[str, Any]]:
-        settings, address = self._settings, self._recorder.address
-        captures = self._reader.captures(
+    def _captures(self, read: Callable[..., list[dict[str, Any]]], relay: Relay, at: float) -> list[dict[str, Any]]:
+        settings, address, profile = self._settings, self._recorder.address, self._profile
+        adds_grammar = profile.adds_grammar
+        if adds_grammar is None and any(choice.message.tool_calls for choice in self._reader.choices):
+            adds_grammar = True  # the engine could not rule it out
+        captures = read(
             address.rollout_id,
             self._recorder.call_id,
             attempt=address.attempt,
-            side_call=self._is_side_call or None,
-            created_at=time.time(),
-            source=settings.source or scope.get(SOURCE) or _own_address(scope),
-            logprobs_mode=settings.stated_logprobs_mode,
+            side_call=self._recorder.is_side_call or None,
+            created_at=at,
+            source=settings.source or self._scope.get(SOURCE) or _own_address(self._scope),
+            logprobs_mode=self._mode,
+            sampling={"shaped_by": profile.shaped_by},
+            server_adds_grammar=adds_grammar,
         )
         if relay.fault is not None:
             raise Uncapturable(relay.fault)
-        if self._plan is not None:
-            self._plan.mark(captures, self._reader.choices)
+        for capture in captures:
+            sampling = capture["sampling"]
+            if (limit := profile.max_tokens(sampling.get("max_tokens"), len(capture["prompt_token_ids"]))) is not None:
+                sampling["max_tokens"] = limit
+        if captures and self._plan is not None:
+            self._plan.mark(captures)
         # What the agent or the engine added on its own would be on some calls and not on others.
         unwanted = ["top_logprobs"] * (not self._dialect.has_heads)
         unwanted += ["routed_experts", "routed_experts_start"] * (not settings.routes)
@@ -142,7 +173,16 @@ class Call:
 
     async def _cancel(self, reason: str) -> None:
         if self._has_begun:
-            await self._recorder.cancel(reason)
+            await self._break_off(reason, self._left_at or time.time())
+
+    async def _break_off(self, reason: str, at: float) -> None:
+        relay = self._relay
+        try:
+            relayed = self._captures(self._reader.cut_captures, relay, at) if relay and self._has_relayed else []
+        except Uncapturable as refusal:
+            await self._recorder.lose(f"{reason}, and the agent has tokens that cannot be captured: {refusal.detail}")
+        else:
+            await self._recorder.cancel(reason, at, relay.finish_reason if relay else None, relayed)
 
 
 def _own_address(scope: Scope) -> str:

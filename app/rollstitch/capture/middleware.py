@@ -5,6 +5,8 @@
 The app inside sees its own paths, so its API-key check guards a rollout's URL as it does any other.
 """
 
+from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from urllib.parse import quote
@@ -14,9 +16,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollstitch.capture.address import ADDRESS, Address, address_in
 from rollstitch.capture.asgi import header, read_json, refuse
+from rollstitch.capture.asking import Asker
 from rollstitch.capture.call import Call
 from rollstitch.capture.continuation import Continuer
 from rollstitch.capture.dialects import DIALECTS, GENERATING_ROUTES
+from rollstitch.capture.engines.coercion import coerced
+from rollstitch.capture.engines.grammar import ToolUse
+from rollstitch.capture.profiles import Kind, Prober, Upstream
 from rollstitch.capture.recorder import Clients, Recorder
 from rollstitch.capture.settings import CaptureSettings
 from rollstitch.records.errors import Invalid, RollstitchError, error_for, shown
@@ -25,16 +31,30 @@ _SIDE_CALL = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
 class CaptureMiddleware:
-    """Takes the fields of `CaptureSettings` by name. They and ``token`` default to ``ROLLSTITCH_*`` variables."""
+    """Takes the fields of `CaptureSettings` by name. They and ``token`` default to ``ROLLSTITCH_*`` variables.
 
-    def __init__(self, app: ASGIApp, *, token: str | None = None, **settings: Any) -> None:
+    ``upstream_of`` is for an app that forwards calls to other processes, and names the one that gets a rollout's.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        *,
+        token: str | None = None,
+        upstream_of: Callable[[Address], str] | None = None,
+        **settings: Any,
+    ) -> None:
         self.app = app
         self.settings = CaptureSettings(**settings)
+        self._upstream_of = upstream_of or (lambda _: "")
+        self._upstreams: defaultdict[str, Upstream] = defaultdict(partial(Upstream, upstream_of is not None))
         self._clients = Clients(self.settings, token)
         self._continuer = Continuer(app, self.settings.engine, self._clients)
 
     async def close(self) -> None:
         """The server's shutdown does this."""
+        for upstream in self._upstreams.values():
+            await upstream.close()
         await self._clients.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -74,9 +94,13 @@ class CaptureMiddleware:
         side_call = header(scope["headers"], b"x-side-call")
         if side_call not in _SIDE_CALL:
             raise Invalid("invalid_request", f"X-Side-Call is {shown(side_call)}; send true or false")
-        request = await read_json(scope, receive, self.settings.max_request_mb * 2**20)
+        request = coerced(await read_json(scope, receive, self.settings.max_request_mb * 2**20))
         dialect = dialects[address.route](request, self.settings)
         is_side_call, plan = _SIDE_CALL[side_call], None
         if self.settings.continuation == "exact" and address.route == "/v1/chat/completions":
             plan = await self._continuer.plan(address, scope, request, is_side_call)
-        return Call(self.settings, Recorder(self._clients, address), dialect, is_side_call, plan)
+        upstream, model = self._upstreams[self._upstream_of(address)], request.get("model")
+        kind = Kind(address.route, model if isinstance(model, str) else None, ToolUse.of(request))
+        profile = await upstream.profile(kind, lambda: Prober(Asker(self.app, scope), self.settings, kind).profile())
+        dialect.state_sampling(profile.defaults)
+        return Call(self.settings, Recorder(self._clients, address, is_side_call), dialect, plan, upstream, profile)

@@ -6,6 +6,7 @@ A request's own text never becomes part of an upstream URL: it only picks one of
 import asyncio
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 import aiohttp
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -30,7 +31,10 @@ _IDLE_SECONDS = 2  # engines close an idle connection after 5, and a request sen
 
 
 def create_proxy(settings: ProxySettings) -> CaptureMiddleware:
-    return CaptureMiddleware(Forwarder(settings), **settings.model_dump(include=set(CaptureSettings.model_fields)))
+    shared = settings.model_dump(include=set(CaptureSettings.model_fields))
+    return CaptureMiddleware(
+        Forwarder(settings), upstream_of=partial(upstream_of, upstreams=settings.upstream), **shared
+    )
 
 
 def upstream_of(address: Address, upstreams: Sequence[str]) -> str:

@@ -6,8 +6,9 @@ are logged and the agent goes on.
 
 import asyncio
 import logging
+import time
 import uuid
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from cachetools import LRUCache
@@ -57,8 +58,8 @@ class Clients:
 class Recorder:
     """Of one call."""
 
-    def __init__(self, clients: Clients, address: Address) -> None:
-        self._clients, self.address = clients, address
+    def __init__(self, clients: Clients, address: Address, is_side_call: bool) -> None:
+        self._clients, self.address, self.is_side_call = clients, address, is_side_call
         self.call_id = f"call_{uuid.uuid4().hex}"
         self._stored = [self.call_id]  # with n > 1, each further choice is a call too
 
@@ -71,7 +72,7 @@ class Recorder:
         except Unavailable as error:
             self._warn("cannot begin", error)
             # It may have been stored all the same.
-            self.cancel_later("its begin was not acknowledged")
+            self.later(self.cancel("its begin was not acknowledged", time.time()))
             raise cannot_record() from None
         except RollstitchError as error:
             self._warn("cannot begin", error)
@@ -88,25 +89,40 @@ class Recorder:
                 await asyncio.gather(*map(self._push, others))
             await self._push(first)
         except Unavailable as error:
-            self._clients.later(self.lose(error.detail))  # the agent has waited long enough
+            self.later(self.lose(error.detail))  # the agent has waited long enough
         except RollstitchError as error:
             await self.lose(error.detail)
 
     async def lose(self, reason: str) -> None:
         self._warn("is lost", reason)
-        await self._report("lost", [self.call_id], reason)
-
-    async def cancel(self, reason: str) -> None:
-        await self._report("cancel", self._stored, reason)
-
-    def cancel_later(self, reason: str) -> None:
-        self._clients.later(self.cancel(reason))
-
-    async def _report(self, kind: str, call_ids: list[str], reason: str) -> None:
         try:
-            await asyncio.gather(*(self._push(self._event(kind, id_) | {"reason": reason}) for id_ in call_ids))
+            await self._push(self._event("lost", self.call_id) | {"reason": reason})
         except RollstitchError as error:
-            self._warn(f"has no {kind} on record", error)
+            self._warn("has no lost on record", error)
+
+    async def cancel(
+        self, reason: str, at: float, finish_reason: str | None = None, captures: Sequence[Json] = ()
+    ) -> None:
+        """``captures`` hold what the agent got all the same. They share the push, so no seal sees only one of them."""
+        said = {
+            "reason": reason,
+            "created_at": at,
+            "finish_reason": finish_reason,
+            "side_call": self.is_side_call or None,
+        }
+        said = {name: value for name, value in said.items() if value is not None}
+        call_ids = dict.fromkeys([*self._stored, *(capture["model_call_id"] for capture in captures)])
+        cancels = [self._event("cancel", call_id) | said for call_id in call_ids]
+        try:
+            report = await self._clients.of(self.address.run).push_many([*cancels, *captures])
+        except RollstitchError as error:
+            self._warn("has no cancel on record", error)
+            return
+        for rejection in report.rejected:
+            self._warn("has a cancel or its tokens refused", rejection.detail)
+
+    def later(self, chore: Coroutine[Any, Any, None]) -> None:
+        self._clients.later(chore)
 
     async def _push(self, record: Json) -> None:
         await self._clients.of(self.address.run).push(record)

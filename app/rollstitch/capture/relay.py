@@ -12,6 +12,7 @@ from starlette.types import Message, Send
 from rollstitch.capture.asgi import Headers, header, refuse, respond, without
 from rollstitch.capture.dialects import Dialect
 from rollstitch.capture.engines import ReplyReader
+from rollstitch.capture.engines.errors import finish_reason_of_error
 from rollstitch.capture.engines.sse import DONE, EventSplitter
 from rollstitch.capture.restream import chunks_of
 
@@ -32,6 +33,11 @@ class Relay(ABC):
         self.fault: str | None = None  # why the reader has not seen all of the reply
         self._headers = [*without(start.get("headers", ()), _LENGTH), *added]
         self._dialect, self._reader, self._send = dialect, reader, send
+
+    @property
+    def finish_reason(self) -> str | None:
+        """Of a call that the engine failed."""
+        return finish_reason_of_error(failure.detail) if (failure := self._reader.failure) else None
 
     @abstractmethod
     async def open(self) -> None: ...
@@ -66,6 +72,12 @@ class _Whole(Relay):
     async def open(self) -> None:
         self._pieces: list[bytes] = []
         self._reply: Any = None
+
+    @property
+    def finish_reason(self) -> str | None:
+        if self.status == 200:
+            return super().finish_reason
+        return finish_reason_of_error(b"".join(self._pieces).decode(errors="replace"))
 
     def add(self, piece: bytes, is_last: bool) -> bytes:
         self._pieces.append(piece)

@@ -32,13 +32,15 @@ class CaptureSettings(EnvironmentSettings):
     route_shape: Annotated[str, Field(pattern=r"^[1-9][0-9]*x[1-9][0-9]*$")] | None = Field(
         None, description="SGLang's layers and experts a token, such as 48x8, which it does not send."
     )
-    live_streams: bool = Field(True, description="Off: always ask for chat replies unstreamed, and stream the result.")
+    live_streams: bool | None = Field(
+        None, description="Off: ask for chat replies unstreamed, and stream the result. By default, on for vLLM only."
+    )
     continuation: Literal["off", "exact"] = Field(
         "off", description="exact: a chat that continues an earlier call gets that call's exact tokens."
     )
     source: Label | None = Field(None, description="Names the engine on each capture; by default, its address.")
     logprobs_mode: Literal["raw", "processed"] | None = Field(
-        None, description="What the engine's logprobs are; by default, raw for vLLM and processed for SGLang."
+        None, description="What the engine's logprobs must be. They are probed, and a mismatch refuses calls."
     )
     retry_seconds: float = Field(30, ge=0, description="How long to retry an unreachable service.")
     max_request_mb: int = Field(64, ge=1, description="The largest request, after inflating, in MiB.")
@@ -59,8 +61,9 @@ class CaptureSettings(EnvironmentSettings):
         return int(layers), int(experts)
 
     @property
-    def stated_logprobs_mode(self) -> str:
-        return self.logprobs_mode or ("raw" if self.engine == "vllm" else "processed")
+    def streams_live(self) -> bool:
+        # SGLang's chat streams can drop logprobs, and send their ids only at the end.
+        return self.engine == "vllm" if self.live_streams is None else self.live_streams
 
 
 class ProxySettings(CaptureSettings):

@@ -9,13 +9,15 @@ import xxhash
 from pydantic import Field
 from starlette.responses import Response
 
-from rollstitch.capture.engines import Engine, EngineFailed, Uncapturable, events_of, read_reply
+from rollstitch.capture.engines import Engine, ReplyReader, Uncapturable, events_of
+from rollstitch.capture.engines.errors import finish_reason_of_error
 from rollstitch.records.arrays import TokenIds
 from rollstitch.records.capture import LogprobsMode, Media
 from rollstitch.records.errors import Invalid, validated
-from rollstitch.records.fields import AnyObject, Id, JsonObject, Label, Natural, StrictModel, is_id
+from rollstitch.records.fields import FEW_FIELDS, AnyObject, Id, JsonObject, Label, Natural, StrictModel, is_id
 from rollstitch.records.parsing import Unreadable
 from rollstitch.records.replies import IngestReport
+from rollstitch.records.sampling import Sampling
 from rollstitch.server.access import PUSH
 from rollstitch.server.exchange import Exchange
 from rollstitch.server.rollout_routes import report_of
@@ -41,6 +43,8 @@ class Completion(StrictModel):
     source: Label | None = None
     created_at: Annotated[float, Field(ge=0)] | None = None
     logprobs_mode: LogprobsMode | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    sampling: Annotated[Sampling, FEW_FIELDS] | None = None
     metadata: JsonObject | None = None
 
 
@@ -55,7 +59,7 @@ async def push_completion(exchange: Exchange) -> Response:
     """Reads an engine's reply into one capture for each choice, and replies once they are durable.
 
     A reply that gives no exact capture is refused, and masks the rollout unless the same call is then sent in a form
-    that does. An engine's error cancels the call.
+    that does. An engine's error cancels the call, and any tokens that came before it are kept with the cancel.
     """
     rollout_id = exchange.key.rollout_id
     try:
@@ -78,13 +82,28 @@ def _records(rollout_id: str, body: Any) -> tuple[list[Any], CompletionReport]:
         events = events_of(stated.get("response"))
         if not is_named:
             call["model_call_id"] = _id_of(events)
-        arguments: dict[str, Any] = vars(validated(Completion, body)) | call | {"response": events}
-        captures = read_reply(**arguments)
-    except EngineFailed as failure:
-        return [call | {"kind": "cancel", "reason": failure.detail}], CompletionReport(cancelled=failure.detail)
+        return _read(vars(validated(Completion, body)) | call, events)
     except Invalid as refusal:
         return [Unreadable(refusal.detail, call, refusal.code)], CompletionReport()
-    return captures, CompletionReport(model_call_ids=[capture["model_call_id"] for capture in captures])
+
+
+def _read(fields: dict[str, Any], events: list[Any]) -> tuple[list[Any], CompletionReport]:
+    del fields["response"]
+    reader = ReplyReader(
+        **{name: fields.pop(name) for name in ("engine", "request", "prompt_token_ids", "route_shape")}
+    )
+    reader.add(events)
+    if reader.failure is None:
+        captures = reader.captures(**fields)
+        return captures, CompletionReport(model_call_ids=[capture["model_call_id"] for capture in captures])
+    # The agent may go on from what a stream gave it before the error.
+    captures = reader.cut_captures(**fields) if len(events) > 1 else []
+    reason = reader.failure.detail
+    cancel = {name: fields[name] for name in ("rollout_id", "attempt", "side_call", "created_at")}
+    cancel |= {"kind": "cancel", "reason": reason, "finish_reason": finish_reason_of_error(reason)}
+    call_ids = dict.fromkeys(each["model_call_id"] for each in (fields, *captures))
+    cancels = [cancel | {"model_call_id": call_id} for call_id in call_ids]
+    return cancels + captures, CompletionReport(cancelled=reason)
 
 
 def _id_of(events: list[Any]) -> str:

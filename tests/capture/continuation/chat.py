@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from rollstitch.records.capture import Capture
+from tests.capture.continuation.tape import UNSEEN_ALLOWED_IDS
 from tests.capture.support import agent_at, complete
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -10,7 +11,7 @@ END_OF_TURN, NEW_LINE = 2, 198
 # SmolLM2's tokens for "<|im_end|>\n<|im_start|>user\nMore.<|im_end|>\n<|im_start|>assistant\n".
 THEN_MORE = [END_OF_TURN, NEW_LINE, 1, 4093, NEW_LINE, 5507, 30, END_OF_TURN, NEW_LINE, 1, 520, 9531, NEW_LINE]
 # The model can only spell "aaaaaa" letter by letter, which the tokenizer never does.
-DRIFTING = {"allowed_token_ids": [81], "max_tokens": 6}
+DRIFTING = {UNSEEN_ALLOWED_IDS: [81], "max_tokens": 6}
 
 
 def user(text):

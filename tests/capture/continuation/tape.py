@@ -1,7 +1,8 @@
 """An engine that answers exactly the requests that a real vLLM once answered, with its replies.
 
-To record again, start vLLM as examples/README.md does for continuation, add --trust-request-chat-template, delete the
-tape, and run these tests with RECORD_FROM_VLLM set to its URL.
+To record again, start vLLM as examples/README.md does for continuation, add --trust-request-chat-template and
+--override-generation-config '{"temperature": 0.7}', delete the tape, and run these tests with RECORD_FROM_VLLM set to
+its URL.
 """
 
 import gzip
@@ -15,6 +16,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 FILE = Path(__file__).with_name("vllm-0.32.0.json.gz")
+# It reaches vLLM as allowed_token_ids. Under that name it would mask the rollout, as forced tokens do.
+UNSEEN_ALLOWED_IDS = "models_own_ids"
 
 
 class Tape:
@@ -23,6 +26,8 @@ class Tape:
         self.replies = json.loads(gzip.decompress(FILE.read_bytes())) if FILE.exists() else {}
 
     async def reply(self, method, path, body):
+        if body:
+            body = {"allowed_token_ids" if name == UNSEEN_ALLOWED_IDS else name: value for name, value in body.items()}
         key = f"{method} {path} {json.dumps(body)}"
         if self.live_url and key not in self.replies:
             async with httpx.AsyncClient(timeout=300) as http:

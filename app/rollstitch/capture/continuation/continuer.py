@@ -6,12 +6,14 @@ import orjson
 from starlette.types import ASGIApp, Scope
 
 from rollstitch.capture.address import Address
+from rollstitch.capture.asking import Asker
 from rollstitch.capture.continuation.fingerprint import STEERING, fingerprints, reasoning_digest, steering_of, words_of
 from rollstitch.capture.continuation.joint import spliced
 from rollstitch.capture.continuation.lineage import Index, Lineage, Parent
 from rollstitch.capture.continuation.outcomes import NotContinued, Outcome
-from rollstitch.capture.continuation.plan import Plan, max_tokens_of
+from rollstitch.capture.continuation.plan import Plan
 from rollstitch.capture.continuation.renderer import TOKEN_ROUTES, Renderer, TokenRoutes
+from rollstitch.capture.engines.sampling import max_tokens_in
 from rollstitch.capture.recorder import Clients, cannot_record, log
 from rollstitch.records.errors import RollstitchError, Unavailable
 
@@ -43,7 +45,7 @@ class Continuer:
             if (reply_at := _last_reply(request, self._routes)) is None:
                 plan.context = _fingerprints(request, Index())[-1]
             else:
-                await self._continue(plan, address, Renderer(self._engine, scope, self._routes), reply_at)
+                await self._continue(plan, address, Renderer(Asker(self._engine, scope), self._routes), reply_at)
         except NotContinued as refusal:
             plan.outcome = refusal.cause
         except Unavailable as error:
@@ -69,7 +71,7 @@ class Continuer:
             await _check_steering(renderer, request, plain, parent)
             prompt = await spliced(renderer.render, request, reply_at, plain, parent)
             # Given ids, vLLM would quietly shorten the reply. It works out a default max_tokens from them itself.
-            if len(prompt) + (max_tokens_of(request) or 1) > await renderer.context_limit():
+            if len(prompt) + (max_tokens_in(request) or 1) > await renderer.context_limit():
                 raise NotContinued(Outcome.CONTEXT_LIMIT)
             plan.outcome, plan.prompt, plan.added = Outcome.SPLICED, prompt, self._routes.as_prompt(prompt)
         plan.parent_call_id = call_id

@@ -1,15 +1,10 @@
-"""Asks the engine how it renders a chat. The questions take the agent's own way in, with the agent's headers."""
+"""Asks the engine how it renders a chat."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import orjson
-from starlette.types import ASGIApp, Message, Scope
-
-from rollstitch.capture.address import OWN_REQUEST
-from rollstitch.capture.asgi import with_json_body
+from rollstitch.capture.asking import Asker, context_in
 from rollstitch.capture.continuation.outcomes import NotContinued, Outcome
 from rollstitch.capture.recorder import log
 
@@ -39,45 +34,19 @@ _NOT_RENDERED = ("stream", "stream_options", "max_tokens", "max_completion_token
 
 
 class Renderer:
-    def __init__(self, engine: ASGIApp, scope: Scope, routes: TokenRoutes) -> None:
-        self._engine, self._scope, self._routes = engine, scope, routes
+    def __init__(self, asker: Asker, routes: TokenRoutes) -> None:
+        self._asker, self._routes = asker, routes
 
     async def render(self, request: Json) -> list[int]:
-        body = orjson.dumps({name: value for name, value in request.items() if name not in _NOT_RENDERED})
-        return await self._ask("POST", self._routes.render, body, lambda reply: list(reply[self._routes.ids_field]))
+        body = {name: value for name, value in request.items() if name not in _NOT_RENDERED}
+        return await self._ask(self._routes.render, body, lambda reply: list(reply[self._routes.ids_field]))
 
     async def context_limit(self) -> int:
-        def read(reply: Json) -> int:
-            # An adapter states none, and has its base model's.
-            return min(int(model["max_model_len"]) for model in reply["data"] if model.get("max_model_len"))
+        return await self._ask("/v1/models", None, context_in)
 
-        return await self._ask("GET", "/v1/models", b"", read)
-
-    async def _ask(self, method: str, route: str, body: bytes, read: Callable[[Json], Answer]) -> Answer:
-        path = self._scope.get("root_path", "") + route
-        scope = {
-            **with_json_body(self._scope, body),
-            "method": method,
-            "path": path,
-            "raw_path": path.encode(),
-            "state": dict(self._scope.get("state", ())),
-            OWN_REQUEST: True,
-        }
-        incoming: asyncio.Queue[Message] = asyncio.Queue()
-        incoming.put_nowait({"type": "http.request", "body": body})
-        sent: list[Message] = []
-
-        async def keep(message: Message) -> None:
-            sent.append(message)
-            if message["type"] == "http.response.body" and not message.get("more_body"):
-                incoming.put_nowait({"type": "http.disconnect"})
-
+    async def _ask(self, route: str, request: Json | None, read: Callable[[Json], Answer]) -> Answer:
         try:
-            await self._engine(scope, incoming.get, keep)
-            reply = b"".join(message.get("body", b"") for message in sent)
-            if sent[0]["status"] != 200:
-                raise ValueError(f"it answered {sent[0]['status']}: {reply[:300].decode(errors='replace')}")
-            return read(orjson.loads(reply))
+            return read(await self._asker.ask(route, request))
         except Exception as error:  # whatever the engine raises here, the call itself may still work
             log.warning("%s failed, so the prompt is the plain rendering: %a", route, str(error))
             raise NotContinued(Outcome.RENDER_FAILED) from None

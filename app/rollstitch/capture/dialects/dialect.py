@@ -1,13 +1,17 @@
 """A dialect widens one request, and narrows the reply back to what the agent asked for."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
 from rollstitch.capture.settings import CaptureSettings
+from rollstitch.records.sampling import NO_PENALTY, NO_TRUNCATION
 
 Json = dict[str, Any]
+CHAT_PROBE: Json = {"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 1}
+PROBE_IDS = [100, 101, 102]  # an engine may have no tokenizer
+_PLAIN_SAMPLING = {"temperature": 1.0} | NO_TRUNCATION | NO_PENALTY | {"top_k": -1}  # SGLang refuses a top_k of 0
 
 
 class StreamOptions(BaseModel):
@@ -26,6 +30,8 @@ class Asked(BaseModel):
 
 
 class Dialect(ABC):
+    probe: ClassVar[Json]  # a request for one token
+    nests_sampling: ClassVar[bool] = False  # under sampling_params
     request: Json  # what the engine gets
     asked: Asked
     restreams = False  # the agent asked for a stream, and the engine is asked for a whole reply
@@ -37,6 +43,16 @@ class Dialect(ABC):
     @abstractmethod
     def narrow(self, event: Any) -> bool:
         """Takes what was added out of a reply or a stream's event, in place. False if the agent is owed none of it."""
+
+    def state_sampling(self, defaults: Json) -> None:
+        """Leaves no sampling setting to the engine, so that the request is a true record of them whatever it runs."""
+        defaults = _PLAIN_SAMPLING | defaults
+        if not self.nests_sampling:
+            self.request = _filled(self.request, defaults)
+        elif isinstance(given := self.request.get("sampling_params") or {}, list):
+            self.request["sampling_params"] = [_filled(each, defaults) for each in given]
+        else:
+            self.request["sampling_params"] = _filled(given, defaults)
 
     def ending(self, event: Json) -> bool:
         """Whether an agent may take this event for the end of a reply."""
@@ -54,6 +70,14 @@ class Dialect(ABC):
             self.request.pop("stream_options", None)
         elif not self.asked.wants_usage:  # its counts are how a gap in the ids shows
             self.request["stream_options"] = {"include_usage": True}
+
+
+def _filled(parameters: Any, defaults: Json) -> Any:
+    if not isinstance(parameters, dict):  # the engine has the better words for that
+        return parameters
+    # A null is a setting left open. For any other field, such as a limit, it has a meaning of its own.
+    unset = {name: defaults[name] for name in _PLAIN_SAMPLING if parameters.get(name) is None}
+    return parameters | {name: value for name, value in defaults.items() if name not in parameters} | unset
 
 
 def blank(holder: Json, names: list[str]) -> None:

@@ -1,8 +1,18 @@
 """SGLang's chat and ``/generate``. Its chat gives the ids of top logprobs only in a whole reply."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from rollstitch.capture.dialects.dialect import Asked, Dialect, Json, blank, cut_rows, says_nothing, unasked
+from rollstitch.capture.dialects.dialect import (
+    CHAT_PROBE,
+    PROBE_IDS,
+    Asked,
+    Dialect,
+    Json,
+    blank,
+    cut_rows,
+    says_nothing,
+    unasked,
+)
 from rollstitch.capture.settings import CaptureSettings
 from rollstitch.records.errors import validated
 
@@ -50,13 +60,15 @@ def _added_meta(logprobs: object, row: int, routes: object) -> list[str]:
 
 
 class SglangChat(Dialect):
+    probe = CHAT_PROBE
+
     def __init__(self, request: Json, settings: CaptureSettings) -> None:
         self.asked = asked = validated(_ChatAsked, request)
         row = asked.top_logprobs or 0
         self.request = request | {"logprobs": True, "top_logprobs": max(row, settings.heads)}
         self.has_heads = bool(settings.heads)
         self._row = row if settings.heads > row else None
-        self._choose_streaming(self.has_heads or settings.routes or not settings.live_streams)
+        self._choose_streaming(self.has_heads or settings.routes or not settings.streams_live)
         if asked.stream and not self.restreams:
             self.request |= {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True}
         else:
@@ -99,6 +111,9 @@ class SglangChat(Dialect):
 
 
 class SglangGenerate(Dialect):
+    probe: ClassVar[Json] = {"input_ids": PROBE_IDS, "sampling_params": {"max_new_tokens": 1}}
+    nests_sampling = True
+
     def __init__(self, request: Json, settings: CaptureSettings) -> None:
         self.asked = asked = validated(_GenerateAsked, request)
         row = _most(asked.top_logprobs_num)

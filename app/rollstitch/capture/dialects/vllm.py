@@ -6,10 +6,21 @@ and that call has no heads.
 
 from abc import abstractmethod
 from itertools import islice
+from typing import ClassVar
 
 from pydantic import BaseModel
 
-from rollstitch.capture.dialects.dialect import Asked, Dialect, Json, blank, cut_rows, says_nothing, unasked
+from rollstitch.capture.dialects.dialect import (
+    CHAT_PROBE,
+    PROBE_IDS,
+    Asked,
+    Dialect,
+    Json,
+    blank,
+    cut_rows,
+    says_nothing,
+    unasked,
+)
 from rollstitch.capture.settings import CaptureSettings
 from rollstitch.records.errors import Invalid, validated
 
@@ -65,7 +76,7 @@ class _OpenAiRoute(Dialect):
             routed_experts=not settings.routes,
         )
         self._drops_empty_chunks = not asked.return_token_ids
-        self._choose_streaming(settings.routes or not settings.live_streams)
+        self._choose_streaming(settings.routes or not settings.streams_live)
 
     def narrow(self, event: Json) -> bool:
         if self._drops_empty_chunks and "prompt_token_ids" in event:
@@ -84,6 +95,8 @@ class _OpenAiRoute(Dialect):
 
 
 class VllmChat(_OpenAiRoute):
+    probe = CHAT_PROBE
+
     def __init__(self, request: Json, settings: CaptureSettings) -> None:
         asked = validated(_ChatAsked, request)
         self._hides_reasoning = not asked.include_reasoning
@@ -111,6 +124,8 @@ class VllmChat(_OpenAiRoute):
 
 
 class VllmCompletions(_OpenAiRoute):
+    probe: ClassVar[Json] = {"prompt": PROBE_IDS, "max_tokens": 1}
+
     def __init__(self, request: Json, settings: CaptureSettings) -> None:
         asked = validated(_CompletionsAsked, request)
         if asked.echo:
@@ -141,6 +156,8 @@ def _best(row: dict[str, float], count: int) -> list[tuple[str, float]]:
 
 
 class VllmGenerate(Dialect):
+    probe: ClassVar[Json] = {"token_ids": PROBE_IDS, "sampling_params": {"max_tokens": 1}}
+    nests_sampling = True
     asked: _GenerateAsked
 
     def __init__(self, request: Json, settings: CaptureSettings) -> None:

@@ -1,6 +1,18 @@
 """The two ways in which a reply gives no capture."""
 
+import re
+
 from rollstitch.records.errors import Invalid, RollstitchError
+
+_OUTGREW_CONTEXT = re.compile(
+    r"model's (maximum )?context length|longer than the maximum model length|exceeds the maximum allowed length"
+    r"|exceeds the available context size"
+)
+
+
+def finish_reason_of_error(message: str) -> str | None:
+    """``length`` if an engine refuses a prompt in these words because it has outgrown the context."""
+    return "length" if _OUTGREW_CONTEXT.search(message) else None
 
 
 class EngineFailed(RollstitchError):

@@ -1,28 +1,40 @@
-"""vLLM masks the logits with a grammar before it takes its raw logprobs, so they are over the allowed tokens alone.
+"""Whether vLLM or SGLang sampled under a grammar. No reply says so: it is told from the request, and by the server."""
 
-No reply says that a grammar applied. It is told from the request, and from whether the reply calls a tool.
-"""
+from dataclasses import dataclass
+from typing import Any, Self
 
-from typing import Any
-
-_GRAMMAR_FIELDS = ("structured_outputs", "json_schema", "regex", "ebnf", "structural_tag")
+GRAMMAR_FIELDS = ("structured_outputs", "json_schema", "regex", "ebnf", "structural_tag")
 
 
-def may_have_grammar(request: dict[str, Any], calls_a_tool: bool) -> bool:
-    sampling = request.get("sampling_params") or request
-    if any(each.get(name) for each in _listed(sampling) for name in _GRAMMAR_FIELDS):
-        return True
-    if (request.get("response_format") or {}).get("type") not in (None, "text"):
-        return True
-    tools, tool_choice = request.get("tools"), request.get("tool_choice") or "auto"
-    if not tools or tool_choice == "none":
-        return False
-    # A server's flag or its tool parser can put any tool call under a grammar.
-    if calls_a_tool or tool_choice != "auto" or request.get("parallel_tool_calls") is False:
-        return True
-    return any((tool.get("function") or {}).get("strict") for tool in tools)
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    """All of a request's tools that decides whether a server puts a grammar on them."""
+
+    choice: str | None = None  # none, auto, required or named; None without tools
+    is_strict: bool = False
+    is_single: bool = False
+
+    @classmethod
+    def of(cls, request: dict[str, Any]) -> Self:
+        tools, choice = request.get("tools"), request.get("tool_choice") or "auto"
+        if not tools or not isinstance(tools, list):
+            return cls()
+        functions = [tool.get("function") for tool in tools if isinstance(tool, dict)]
+        return cls(
+            choice if choice in ("none", "auto", "required") else "named",
+            any(isinstance(function, dict) and function.get("strict") for function in functions),
+            request.get("parallel_tool_calls") is False,
+        )
+
+    @property
+    def is_offered(self) -> bool:
+        return self.choice not in (None, "none")
+
+    def asks_for_grammar(self, engine: str) -> bool:
+        """Where this is false, a server's flag or its tool parser can still add one."""
+        return self.is_offered and (self.choice != "auto" or self.is_strict or (self.is_single and engine == "vllm"))
 
 
-def _listed(sampling: Any) -> list[dict[str, Any]]:
-    """A batch of SGLang's may have parameters for each prompt."""
-    return sampling if isinstance(sampling, list) else [sampling]
+def states_grammar(request: dict[str, Any], parameters: dict[str, Any]) -> bool:
+    has_format = (request.get("response_format") or {}).get("type") not in (None, "text")
+    return has_format or any(map(parameters.get, GRAMMAR_FIELDS))

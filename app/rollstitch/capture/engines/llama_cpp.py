@@ -1,10 +1,15 @@
 """llama.cpp's ``/completion``. It never returns prompt ids, and drops the entries of some tokens without a word."""
 
 import math
+from collections.abc import Mapping
+from copy import deepcopy
 from operator import itemgetter
+from typing import Any
 
 from rollstitch.capture.engines.errors import Uncapturable
 from rollstitch.capture.engines.reply import Choice, Cures, Json, Reply
+from rollstitch.capture.engines.sampling import sampling_in
+from rollstitch.records.sampling import NO_PENALTY, NO_TRUNCATION
 
 _FINISH_REASONS = {"eos": "stop", "word": "stop", "limit": "length"}
 _SPLIT_CHARACTER = (
@@ -15,6 +20,7 @@ _SPLIT_CHARACTER = (
 
 class LlamaCppReply(Reply):
     _met_stop_string = False
+    _applied: Mapping[str, Any] = {}
 
     def samples(self) -> int:
         return int(self.request.get("n_cmpl") or self.request.get("n") or 1)
@@ -54,6 +60,11 @@ class LlamaCppReply(Reply):
 
     def _add_entries(self, choice: Choice, entries: list[Json]) -> None:
         choice.named += map(itemgetter("id"), entries)
+        if any(map(_is_filler, entries)):
+            raise Uncapturable(
+                "a token has a probability of 1 that its top entries do not bear out, so speculative decoding made it "
+                "up; start llama.cpp without --spec-type and without a draft model"
+            )
         if "prob" not in entries[0]:
             self.labels["logprobs_mode"] = "raw"
             choice.logprobs += map(itemgetter("logprob"), entries)
@@ -61,11 +72,6 @@ class LlamaCppReply(Reply):
             return
         self.labels["logprobs_mode"] = "processed"
         rows = [entry.get("top_probs") for entry in entries]
-        if not all(rows):
-            raise Uncapturable(
-                "a token has no top_probs, so speculative decoding made up its probability; "
-                "turn off post_sampling_probs or speculative decoding"
-            )
         choice.logprobs += map(_log, map(itemgetter("prob"), entries))
         known = len(choice.heads.logprobs)
         choice.heads.add_entries(rows, "id", "prob")
@@ -81,9 +87,60 @@ class LlamaCppReply(Reply):
         choice.finish_reason = _FINISH_REASONS.get(event["stop_type"], "abort")
         choice.prompt_count, choice.generated_count = event["tokens_evaluated"], event["tokens_predicted"]
         self.labels["model"] = event.get("model") or self.labels["model"]
-        applied = (event.get("generation_settings") or {}).get("temperature")
-        # The reply rounds it to float32, and also states the server's default.
-        self.labels["temperature"] = None if applied is None else max(round(applied, 6), 0.0)
+        self._applied = deepcopy(event.get("generation_settings") or {})
+
+    def sampling(self, index: int) -> Json:
+        # The reply also has the server's defaults, rounded to float32.
+        settings = self.request | {
+            name: round(value, 6) if isinstance(value, float) else value for name, value in self._applied.items()
+        }
+        samplers = settings.get("samplers")
+        is_mirostat = bool(settings.get("mirostat"))
+
+        def runs(sampler: str) -> bool:
+            if is_mirostat:  # it takes the place of the whole chain
+                return sampler == "temperature"
+            return sampler in samplers if isinstance(samplers, list) else sampler not in ("infill", "adaptive_p")
+
+        stated = settings | {"repetition_penalty": settings.get("repeat_penalty")}
+        stated["max_tokens"] = settings.get("n_predict", settings.get("max_tokens"))
+        stated |= {name: off for name, off in NO_TRUNCATION.items() if not runs(name)}
+        if not runs("penalties") or settings.get("repeat_last_n") == 0:
+            stated |= NO_PENALTY
+        if not runs("temperature"):
+            stated["temperature"] = 1.0
+        elif (settings.get("temperature") or 0) < 0:
+            stated["temperature"] = 0.0
+        is_on = {
+            "dynatemp": runs("temperature") and not is_mirostat and settings.get("dynatemp_range", 0) > 0,
+            "dry": runs("dry") and settings.get("dry_multiplier") and settings.get("dry_penalty_last_n") != 0,
+            "top_n_sigma": runs("top_n_sigma") and settings.get("top_n_sigma", 0) > 0,
+            "typical_p": runs("typ_p") and settings.get("typical_p", 1) < 1,
+            "xtc": runs("xtc") and settings.get("xtc_probability", 0) > 0 and settings.get("xtc_threshold", 0) <= 0.5,
+            "adaptive_p": runs("adaptive_p"),
+            "infill": runs("infill"),
+            "mirostat": is_mirostat,
+            "ignore_eos": settings.get("ignore_eos"),
+            "grammar": settings.get("grammar") or settings.get("json_schema"),
+        }
+        return sampling_in(stated, [name for name, is_set in is_on.items() if is_set], self._forced_by(settings))
+
+    def _forced_by(self, settings: Json) -> list[str]:
+        biases = self._applied.get("logit_bias") or ()
+        if settings.get("ignore_eos"):  # it shows as a bias of -inf, which JSON writes as null, on each end token
+            biases = [each for each in biases if each["bias"] is not None]
+        has_budget = settings.get("reasoning_budget_tokens", -1) >= 0
+        return ["logit_bias"] * bool(biases or self.request.get("logit_bias")) + [
+            "reasoning_budget_tokens"
+        ] * has_budget
+
+
+def _is_filler(entry: Json) -> bool:
+    """llama.cpp starts each entry at a probability of 1, and leaves it there for a drafted token."""
+    if entry.get("logprob") != 0 and entry.get("prob") != 1:
+        return False
+    row = entry.get("top_logprobs") or entry.get("top_probs")
+    return not row or row[0]["id"] != entry["id"]
 
 
 def _log(probability: float | None) -> float | None:

@@ -1,19 +1,22 @@
 """One reader for every engine: events go in, and captures or one refusal come out."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, cast
 
+from rollstitch.capture.engines.coercion import coerced
 from rollstitch.capture.engines.errors import EngineFailed, Uncapturable
-from rollstitch.capture.engines.grammar import may_have_grammar
 from rollstitch.capture.engines.llama_cpp import LlamaCppReply
 from rollstitch.capture.engines.media import media_spans
-from rollstitch.capture.engines.reply import ABORTS, WHOLE_REPLY, Choice, Json, Reply
+from rollstitch.capture.engines.reply import WHOLE_REPLY, Choice, Json, Reply
+from rollstitch.capture.engines.sampling import merged
 from rollstitch.capture.engines.sglang import SglangReply
 from rollstitch.capture.engines.sse import DONE, EventSplitter
 from rollstitch.capture.engines.vllm import VllmReply
 from rollstitch.records.capture import Capture
+from rollstitch.records.endings import ending_of_reply
 from rollstitch.records.errors import Invalid, shown, validated
 from rollstitch.records.parsing import Unreadable, parse_json
+from rollstitch.records.sampling import Sampling
 
 Engine = Literal["vllm", "sglang", "llama.cpp"]
 _REPLIES: dict[str, type[Reply]] = {"vllm": VllmReply, "sglang": SglangReply, "llama.cpp": LlamaCppReply}
@@ -39,18 +42,14 @@ class ReplyReader:
     ) -> None:
         if engine not in _REPLIES:
             raise Invalid("invalid_request", f"engine is {shown(engine)}; use one of {', '.join(_REPLIES)}")
-        self._reply = _REPLIES[engine](request, prompt_token_ids, route_shape)
-        self._fault: EngineFailed | Uncapturable | None = None
+        self._reply = _REPLIES[engine](coerced(request), prompt_token_ids, route_shape)
+        self._refusal: Uncapturable | None = None
+        self.failure: EngineFailed | None = None  # the engine's error, from the event that reports it on
 
     @property
     def choices(self) -> list[Choice]:
         """In the order of their captures."""
         return [choice for _, choice in sorted(self._reply.choices.items())]
-
-    @property
-    def failure(self) -> EngineFailed | None:
-        """The engine's error, from the event that reports it on."""
-        return self._fault if isinstance(self._fault, EngineFailed) else None
 
     def add(self, event: Any) -> None:
         """Takes a parsed stream event or a whole parsed reply. It never raises, and the caller may then change it."""
@@ -59,21 +58,38 @@ class ReplyReader:
                 if error := each if each.get("object") == "error" else each.get("error"):
                     message = str(error.get("message") if isinstance(error, dict) else error)
                     raise EngineFailed(f"the engine reported an error: {message[:_LONGEST_MESSAGE]}")
-                if self._fault is None:
+                if self._refusal is None and self.failure is None:
                     self._reply.add(each)
-            except EngineFailed as failure:  # whatever else was wrong, the agent got no reply
-                self._fault = failure
+            except EngineFailed as failure:
+                self.failure = failure
             except Uncapturable as refusal:
-                self._fault = self._fault or refusal
+                self._refusal = self._refusal or refusal
             except _MISSHAPEN as cause:
-                self._fault = self._fault or _misshapen(cause)
+                self._refusal = self._refusal or _misshapen(cause)
 
     def captures(self, rollout_id: str, model_call_id: str, **fields: Any) -> list[Json]:
-        """One for each choice, with ``fields`` added. Choice i > 0 is the call ``{model_call_id}.{i}``."""
-        if self._fault is not None:
-            raise self._fault
+        """One for each choice, with ``fields`` added. Choice i > 0 is the call ``{model_call_id}.{i}``.
+
+        ``server_adds_grammar`` among them says whether the server puts a grammar on this call, if that is known.
+        """
+        if self.failure is not None:  # whatever else was wrong, the agent got no reply
+            raise self.failure
+        return self._checked(self._reply.exact_choices, rollout_id, model_call_id, _stated(fields))
+
+    def cut_captures(self, rollout_id: str, model_call_id: str, **fields: Any) -> list[Json]:
+        """For a stream that broke off or failed: an aborted capture of each choice that had tokens by then."""
+        return self._checked(self._reply.cut_choices, rollout_id, model_call_id, _stated(fields))
+
+    def _checked(self, read: Callable[[], dict[int, Json]], rollout_id: str, call_id: str, fields: Json) -> list[Json]:
+        if self._refusal is not None:
+            raise self._refusal
+        adds_grammar = fields.pop("server_adds_grammar", None)
         try:
-            captures = self._captures(rollout_id, model_call_id, _stated(fields))
+            exact, captures = read(), []
+            media = fields.get("media", media_spans(self._reply.request, self._reply.placeholders, call_id))
+            for index, tokens in exact.items():
+                ids = {"rollout_id": rollout_id, "model_call_id": f"{call_id}.{index}" if index else call_id}
+                captures.append(self._capture(index, ids | fields | _stated(tokens | {"media": media}), adds_grammar))
         except _MISSHAPEN as error:
             raise _misshapen(error) from None
         try:
@@ -83,20 +99,19 @@ class ReplyReader:
             raise Uncapturable(f"the reply gives no valid capture: {error.detail}") from None
         return captures
 
-    def _captures(self, rollout_id: str, model_call_id: str, fields: Json) -> list[Json]:
-        reply, captures = self._reply, []
-        exact, media = reply.exact_choices(), media_spans(reply.request, reply.placeholders, model_call_id)
-        is_raw = fields.get("logprobs_mode") == "raw"
-        for index, (choice, tokens) in enumerate(exact):
-            call_id = f"{model_call_id}.{index}" if index else model_call_id
-            status = "incomplete" if choice.finish_reason in ("length", *ABORTS) else "completed"
-            read = tokens | reply.labels | choice.own_labels
-            read |= {"media": fields.get("media", media), "output_items": choice.message.items(call_id, status)}
-            capture = {"rollout_id": rollout_id, "model_call_id": call_id} | fields
-            if is_raw and may_have_grammar(reply.request, bool(choice.message.tool_calls)):
+    def _capture(self, index: int, capture: Json, server_adds_grammar: bool | None) -> Json:
+        reply, choice = self._reply, self._reply.choices[index]
+        read = reply.sampling(index)
+        capture |= _stated(reply.labels | choice.own_labels | {"temperature": read.pop("temperature", None)})
+        if reply.has_grammar(index, server_adds_grammar):
+            read["shaped_by"].append("grammar")
+            if capture.get("logprobs_mode") == "raw":
                 capture["logprobs_mode"] = "constrained"
-            captures.append(capture | _stated(read))
-        return captures
+        if sampling := merged(capture.pop("sampling", {}), read):
+            capture["sampling"] = sampling
+        ending = ending_of_reply(choice.finish_reason, len(choice.logprobs), cast(Sampling, sampling))
+        status = "completed" if ending == "completed" else "incomplete"
+        return capture | {"output_items": choice.message.items(capture["model_call_id"], status)}
 
 
 def read_reply(

@@ -13,11 +13,11 @@ from rollstitch.capture.engines.message import Message
 from rollstitch.capture.engines.rows import Rows, id_array, spelled_ids
 from rollstitch.records.arrays import Array
 from rollstitch.records.capture import ENGINE_SENTINEL, HIGHEST_LOGPROB
+from rollstitch.records.endings import ending_of_reply
 from rollstitch.records.errors import shown
 
 Json = dict[str, Any]
 WHOLE_REPLY = "pass the engine's whole reply, unchanged, with the request that it answers"
-ABORTS = ("abort", "server_interrupted")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +38,7 @@ class Choice:
     named: list[Any] = field(default_factory=list)  # the token that each logprob is for: an id, its spelling, or text
     heads: Rows = field(default_factory=Rows)
     mask: Rows = field(default_factory=Rows)
+    mask_logprobs: list[Any] = field(default_factory=list)  # SGLang's, under each row of the mask
     routes: str | None = None  # as the engine encoded them
     weight_versions: list[Json] | None = None
     message: Message = field(default_factory=Message)
@@ -46,6 +47,11 @@ class Choice:
     own_labels: Json = field(default_factory=dict)  # where choices differ in them
     prompt_count: int | None = None  # as the engine reported them for this choice
     generated_count: int | None = None
+
+    @property
+    def has_output(self) -> bool:
+        message = self.message
+        return bool(self.ids or self.logprobs or message.text or message.reasoning or message.tool_calls)
 
     def add_ids(self, ids: list[int] | None) -> None:
         if ids is not None:
@@ -88,6 +94,14 @@ class Reply(ABC):
     def prompts(self) -> object:
         """The request's prompt or batch of prompts, as text or ids. None for a chat."""
 
+    @abstractmethod
+    def sampling(self, index: int) -> Json:
+        """What the request and the reply state of a choice's temperature and `Sampling`."""
+
+    def has_grammar(self, index: int, server_adds_one: bool | None) -> bool:
+        """Whether the logits were masked with a grammar before even raw logprobs were taken."""
+        return False
+
     def routes(self, encoded: str, tokens: int) -> tuple[Array, int] | None:
         """The routed experts of a prompt and generation of this many tokens, and the position of their first row."""
         return None
@@ -113,27 +127,43 @@ class Reply(ABC):
                 f"tokenized otherwise; keep it within the context, and {self.cures().prompt}"
             )
 
-    def exact_choices(self) -> list[tuple[Choice, Json]]:
-        """Each choice in order, with the token fields of its capture."""
-        samples, prompts = self.samples(), self.prompts()
-        sent = prompts if isinstance(prompts, list) and _is_batch(prompts) else [prompts]
-        expected = samples * len(sent)
+    def exact_choices(self) -> dict[int, Json]:
+        """The token fields of each choice's capture, in order."""
+        samples = self.samples()
+        expected = samples * len(self._sent_prompts())
         finished = sum(choice.finish_reason is not None for choice in self.choices.values())
         if finished != expected or max(self.choices, default=-1) != expected - 1:
             raise Uncapturable(
                 f"the reply finishes {finished} choices, but the request asks for {expected}, so it was cut short or "
                 f"answers another request; {WHOLE_REPLY}"
             )
-        exact = []
-        for index, choice in sorted(self.choices.items()):
+        exact = self.token_fields(range(expected))
+        fields = list(exact.values())
+        self.check_prompt_count(sum(len(each["prompt_token_ids"]) for each in fields[::samples]), self.usage[0])
+        self._check_generated_count(sum(len(each["generation_token_ids"]) for each in fields), self.usage[1])
+        return exact
+
+    def cut_choices(self) -> dict[int, Json]:
+        """The same for a stream that broke off: of each choice that had begun, as far as it came."""
+        begun = [index for index, choice in sorted(self.choices.items()) if choice.has_output]
+        for index in begun:
+            self.choices[index].finish_reason, self.choices[index].generated_count = "abort", None
+        return self.token_fields(begun) if begun else {}
+
+    def token_fields(self, indexes: Sequence[int]) -> dict[int, Json]:
+        samples, sent, exact = self.samples(), self._sent_prompts(), {}
+        for index in indexes:
+            choice = self.choices[index]
             try:
                 prompt = self._prompt(choice, sent[index // samples], is_alone=len(sent) == 1)
-                exact.append((choice, self._token_fields(choice, prompt)))
+                exact[index] = self._token_fields(choice, prompt)
             except Uncapturable as error:
-                raise Uncapturable(f"choice {index}: " * (expected > 1) + error.detail) from None
-        self.check_prompt_count(sum(len(fields["prompt_token_ids"]) for _, fields in exact[::samples]), self.usage[0])
-        self._check_generated_count(sum(len(fields["generation_token_ids"]) for _, fields in exact), self.usage[1])
+                raise Uncapturable(f"choice {index}: " * (samples * len(sent) > 1) + error.detail) from None
         return exact
+
+    def _sent_prompts(self) -> list[object]:
+        prompts = self.prompts()
+        return prompts if isinstance(prompts, list) and _is_batch(prompts) else [prompts]
 
     def _prompt(self, choice: Choice, sent: object, is_alone: bool) -> Array:
         prompt = self.shared_prompt if choice.prompt is None else choice.prompt
@@ -159,8 +189,8 @@ class Reply(ABC):
             )
 
     def _token_fields(self, choice: Choice, prompt: Array) -> Json:
-        is_abort = choice.finish_reason in ABORTS
-        if choice.ids is None and (choice.logprobs or choice.message.text or not is_abort):
+        is_abort = ending_of_reply(choice.finish_reason, 0, None) == "aborted"
+        if choice.ids is None and (choice.has_output or not is_abort):
             raise Uncapturable(f"the reply has no generated ids; {self.cures().ids}")
         ids = choice.ids or []
         self._check_generated_count(len(ids), choice.generated_count)

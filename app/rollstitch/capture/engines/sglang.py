@@ -1,17 +1,23 @@
 """SGLang's ``/generate`` and ``/v1/chat/completions``. Both describe a generation in a ``meta_info`` object."""
 
 import base64
+import heapq
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from rollstitch.capture.engines.errors import EngineFailed, Uncapturable
+from rollstitch.capture.engines.grammar import ToolUse, states_grammar
 from rollstitch.capture.engines.reply import WHOLE_REPLY, Choice, Cures, Json, Reply
+from rollstitch.capture.engines.rows import Rows
+from rollstitch.capture.engines.sampling import sampling_in, those_set
 from rollstitch.records.arrays import Array
 
 _SHAPE = "give route_shape as the model's [num_hidden_layers, num_experts_per_tok]"
 _LOGPROB, _ID = 0, 1  # places in a triple; the third is the token's text
+_UNCOUNTED_PROMPT_TOKENS = 3  # Kimi K3's chat adapter leaves the opening of the reply out of usage
 
 
 class SglangReply(Reply):
@@ -45,9 +51,8 @@ class SglangReply(Reply):
         return Cures(ids, ids, "set logprobs: true and return_meta_info: true")
 
     def check_prompt_count(self, length: int, reported: int | None) -> None:
-        # The chat adapters of some models leave part of the prompt out of usage.
         is_templated = self._is_chat and not self.request.get("input_ids")
-        if not (is_templated and reported is not None and reported < length):
+        if not (is_templated and reported == length - _UNCOUNTED_PROMPT_TOKENS):
             super().check_prompt_count(length, reported)
 
     def add(self, event: Json) -> None:
@@ -105,12 +110,36 @@ class SglangReply(Reply):
         if (metadata := event.get("metadata")) and not self.choice(0).weight_versions:
             _take_versions(self.choice(0), metadata, len(self.choice(0).ids or ()))
 
-    def exact_choices(self) -> list[tuple[Choice, Json]]:
-        if self.request.get("input_embeds"):
-            raise Uncapturable("the prompt was embeddings, which no ids describe; send input_ids, not input_embeds")
-        for index, choice in self.choices.items():
-            choice.own_labels["temperature"] = self._sampling(index // self.samples()).get("temperature")
-        return super().exact_choices()
+    def sampling(self, index: int) -> Json:
+        prompt_index = index // self.samples()
+        parameters = self._sampling(prompt_index)
+        forced_by = those_set(parameters, "logit_bias")
+        forced_by += ["beam_width"] * ((parameters.get("beam_width") or 1) > 1)
+        processor = self.request.get("custom_logit_processor")
+        forced_by += ["custom_logit_processor"] * bool(
+            processor[prompt_index] if isinstance(processor, list) else processor
+        )
+        budgets = (
+            self.request.get("max_thinking_tokens"),
+            (parameters.get("custom_params") or {}).get("thinking_budget"),
+        )
+        forced_by += ["thinking_budget"] * any(budget is not None and budget >= 0 for budget in budgets)
+        shaped_by = those_set(parameters, "min_tokens", "min_new_tokens") + those_set(
+            self.request | parameters, "watermark"
+        )
+        return sampling_in(parameters, shaped_by, forced_by)
+
+    def has_grammar(self, index: int, server_adds_one: bool | None) -> bool:
+        is_stated = states_grammar(self.request, self._sampling(index // self.samples()))
+        return is_stated or bool(server_adds_one) or ToolUse.of(self.request).asks_for_grammar("sglang")
+
+    def token_fields(self, indexes: Sequence[int]) -> dict[int, Json]:
+        if name := next(filter(self.request.get, ("input_embeds", "positional_embed_overrides")), None):
+            raise Uncapturable(f"the prompt was embeddings, which no ids describe; send input_ids, not {name}")
+        for index in indexes:
+            if self.choices[index].mask.tokens:
+                _take_mask_logprobs(self.choices[index])
+        return super().token_fields(indexes)
 
     def routes(self, encoded: str, tokens: int) -> tuple[Array, int]:
         if self.route_shape is None:
@@ -137,9 +166,31 @@ def _add_meta(choice: Choice, meta: Json) -> None:
     choice.named += map(itemgetter(_ID), triples)
     choice.heads.add_entries(_news(meta.get("output_top_logprobs"), len(choice.heads.counts), meta), _ID, _LOGPROB)
     choice.mask.add_ids(_news(meta.get("output_token_sampling_mask"), len(choice.mask.counts), meta))
+    choice.mask_logprobs += _news(meta.get("output_token_sampling_logprobs"), len(choice.mask_logprobs), meta)
     choice.routes = meta.get("routed_experts") or choice.routes
     if finish:
         _take_versions(choice, meta, meta["completion_tokens"])
+
+
+def _take_mask_logprobs(choice: Choice) -> None:
+    """The usual logprobs and heads are from before top-k and top-p, so they do not go with a sampling mask."""
+    ids, mask = choice.ids or [], choice.mask
+    if not len(choice.mask_logprobs) == len(mask.counts) == len(ids) or not all(mask.counts):
+        raise Uncapturable(
+            "the reply has sampling masks, but not a mask and its output_token_sampling_logprobs for every token; "
+            "upgrade SGLang, or leave return_sampling_mask off"
+        )
+    width, heads, logprobs, end = max(choice.heads.counts, default=0), Rows(), [], 0
+    for token, count, given in zip(ids, mask.counts, choice.mask_logprobs, strict=True):
+        end += count
+        if isinstance(given, list):  # sampling_logprobs_mode "support" has one for each token of the mask
+            row = dict(zip(mask.tokens[end - count : end], given, strict=True))
+            logprobs.append(row.get(token))
+            heads.add_mappings([dict(heapq.nlargest(width, row.items(), key=itemgetter(1)))])
+        else:
+            logprobs.append(given)
+    choice.logprobs, choice.heads = logprobs, heads
+    choice.own_labels["logprobs_mode"] = "processed"
 
 
 def _news(values: list[Any] | None, known: int, meta: Json) -> list[Any]:

@@ -2,16 +2,32 @@
 
 import base64
 import io
+from collections.abc import Sequence
 
 import numpy as np
 
 from rollstitch.capture.engines.errors import EngineFailed, Uncapturable
+from rollstitch.capture.engines.grammar import ToolUse, states_grammar
 from rollstitch.capture.engines.media import placeholders_in
 from rollstitch.capture.engines.reply import Choice, Cures, Json, Reply
+from rollstitch.capture.engines.sampling import sampling_in, those_set
 from rollstitch.records.arrays import Array
+from rollstitch.records.sampling import NO_TRUNCATION
 
 _IDS = "set return_token_ids: true"
 _LOGITS = "start vLLM with --logprobs-mode raw_logprobs or processed_logprobs"
+_LEAST_TEMPERATURE = 0.01  # a lower one is raised to it, unless it is 0
+_SHAPING = ("min_tokens", "bad_words", "watermarking")
+# vllm_xargs are the arguments of a server's custom logits processors.
+_FORCING = (
+    "logit_bias",
+    "allowed_token_ids",
+    "use_beam_search",
+    "trace_decode_token_ids",
+    "logits_processors",
+    "vllm_xargs",
+)
+_TRANSFER_ARGS = {"kv_transfer_params", "ec_transfer_params"}  # the token route has them beside those, in extra_args
 
 
 class VllmReply(Reply):
@@ -52,14 +68,35 @@ class VllmReply(Reply):
         for given in event["choices"]:
             _add_choice(self.choice(given["index"]), given)
 
-    def exact_choices(self) -> list[tuple[Choice, Json]]:
+    def sampling(self, index: int) -> Json:
+        parameters = self._sampling
+        forced_by = those_set(parameters, *_FORCING)
+        if parameters.get("thinking_token_budget") not in (None, -1):
+            forced_by.append("thinking_token_budget")
+        if set(parameters.get("extra_args") or ()) - _TRANSFER_ARGS:
+            forced_by.append("extra_args")
+        stated = sampling_in(parameters, those_set(parameters, *_SHAPING), forced_by)
+        if stated.get("temperature") == 0:
+            stated |= NO_TRUNCATION
+        elif 0 < stated.get("temperature", 1) < _LEAST_TEMPERATURE:
+            stated["temperature"] = _LEAST_TEMPERATURE
+        return stated
+
+    def has_grammar(self, index: int, server_adds_one: bool | None) -> bool:
+        if server_adds_one is None:
+            server_adds_one = ToolUse.of(self.request).asks_for_grammar("vllm")
+        return server_adds_one or states_grammar(self.request, self._sampling)
+
+    def token_fields(self, indexes: Sequence[int]) -> dict[int, Json]:
         if self.request.get("prompt_embeds"):
             raise Uncapturable("the prompt was embeddings, which no ids describe; send prompt, not prompt_embeds")
-        self.labels["temperature"] = self._sampling.get("temperature")
-        exact = super().exact_choices()
+        exact = super().token_fields(indexes)
         limit = self.request.get("truncate_prompt_tokens")
-        if limit and any(len(fields["prompt_token_ids"]) == limit for _, fields in exact):
-            raise Uncapturable(f"the prompt was truncated to {limit} ids; remove truncate_prompt_tokens")
+        for fields in exact.values():
+            if len(fields["prompt_token_ids"]) == limit:
+                raise Uncapturable(f"the prompt was truncated to {limit} ids; remove truncate_prompt_tokens")
+            if self._sampling.get("logprob_token_ids"):  # the rows then hold those tokens, not the best ones
+                fields["top_logprobs"] = None
         return exact
 
     def routes(self, encoded: str, tokens: int) -> tuple[Array, int]:

@@ -1,0 +1,88 @@
+"""Keeps one engine's profiles. Calls that need the same one at once share one round of probes."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from cachetools import LRUCache
+
+from rollstitch.capture.asking import Unanswered
+from rollstitch.capture.profiles.profile import Kind, Profile
+from rollstitch.capture.recorder import log
+
+Learn = Callable[[], Coroutine[Any, Any, Profile]]
+
+QUIET_SECONDS = 10  # no engine restarts faster, so one that has answered since is the same process
+REFRESH_SECONDS = 300  # a URL can also pass to another engine without a pause
+_PROBE_SECONDS = 120
+_MOST_KINDS = 1024
+_BAD_KEY = (401, 403)
+
+
+@dataclass(slots=True)
+class _Known:
+    profile: Profile
+    since: float = field(default_factory=time.monotonic)
+
+
+class Upstream:
+    """``can_restart`` is false for the engine whose process this is."""
+
+    def __init__(self, can_restart: bool) -> None:
+        self._can_restart = can_restart
+        self._known: LRUCache[Kind, _Known] = LRUCache(_MOST_KINDS)
+        self._learning: dict[Kind, asyncio.Task[Profile | Unanswered]] = {}
+        self._answered_at = 0.0
+
+    def answered(self) -> None:
+        self._forget_if_quiet()
+        self._answered_at = time.monotonic()
+
+    def failed(self) -> None:
+        if self._can_restart:
+            self._known.clear()
+
+    async def profile(self, kind: Kind, learn: Learn) -> Profile:
+        """Empty if the engine does not answer. The agent's own call then meets the same error, in its words."""
+        self._forget_if_quiet()
+        if known := self._known.get(kind):
+            if self._can_restart and time.monotonic() - known.since > REFRESH_SECONDS:
+                known.since = time.monotonic()
+                self._start(kind, learn)
+            return known.profile
+        while True:
+            is_own = kind not in self._learning
+            outcome = await asyncio.shield(self._start(kind, learn))
+            if isinstance(outcome, Profile):
+                return outcome
+            if is_own or outcome.status not in _BAD_KEY:  # another agent's key says nothing of this one's
+                return Profile()
+
+    async def close(self) -> None:
+        tasks = list(self._learning.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _forget_if_quiet(self) -> None:
+        if self._can_restart and time.monotonic() - self._answered_at > QUIET_SECONDS:
+            self._known.clear()
+
+    def _start(self, kind: Kind, learn: Learn) -> asyncio.Task[Profile | Unanswered]:
+        if kind not in self._learning:
+            self._learning[kind] = asyncio.create_task(self._learn(kind, learn))
+        return self._learning[kind]
+
+    async def _learn(self, kind: Kind, learn: Learn) -> Profile | Unanswered:
+        try:
+            profile = await asyncio.wait_for(learn(), _PROBE_SECONDS)
+        except (Unanswered, TimeoutError) as error:
+            log.warning("the engine's settings are unknown, as a probe failed: %a", error)
+            return error if isinstance(error, Unanswered) else Unanswered(kind.route, 504, "it timed out")
+        finally:
+            del self._learning[kind]
+        self.answered()
+        self._known[kind] = _Known(profile)
+        return profile
