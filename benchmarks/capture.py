@@ -22,6 +22,7 @@ from benchmarks.sides.ours import check_trajectories
 from benchmarks.timing import Figures, Stopwatch, fresh_ids, medians
 from benchmarks.workloads import AGENT, HEADS, Call, Rollout, generate
 from rollstitch import AsyncClient
+from rollstitch.capture.asgi import respond
 from rollstitch.capture.middleware import CaptureMiddleware
 
 TARGET = Target(2, 1.2, at_most=True)
@@ -76,6 +77,9 @@ def exchange_for(call: Call, stream: bool) -> Exchange:
 
 async def engine(scope, receive, send) -> None:
     await receive()
+    if any(name == b"x-rollstitch-probe" for name, _ in scope["headers"]):  # asked once, whatever the answer
+        await respond(send, 400, [], b"")
+        return
     pieces = scope["exchange"].pieces
     kind = b"text/event-stream" if len(pieces) > 1 else b"application/json"
     await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]})

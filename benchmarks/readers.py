@@ -12,14 +12,15 @@ PROMPT, GENERATED, VOCABULARY, REPEATS = 30_000, 400, 150_000, 100
 
 
 def entry(token, chance):
+    """Unlikely enough that a head of them sums to less than 1."""
     name = f"token_id:{token}"
-    return {"token": name, "logprob": -5 * chance.random(), "bytes": list(name.encode())}
+    return {"token": name, "logprob": -4 - chance.random(), "bytes": list(name.encode())}
 
 
 def bodies(k, is_stream):
     chance = random.Random(0)
     prompt, ids = (chance.choices(range(VOCABULARY), k=n) for n in (PROMPT, GENERATED))
-    heads = [[entry(other, chance) for other in chance.sample(range(VOCABULARY), k)] for _ in ids]
+    heads = [[entry(other, chance) for other in range(token + 1, token + 1 + k)] for token in ids]
     entries = [entry(token, chance) | {"top_logprobs": head} for token, head in zip(ids, heads, strict=True)]
     step, words = (1, "delta") if is_stream else (GENERATED, "message")
     events = []
