@@ -74,6 +74,12 @@ async def test_a_tool_call_that_the_template_drops_stays_and_the_next_is_still_p
     assert json.loads(second.messages[-1]["tool_calls"][0]["function"]["arguments"]).keys() == {"a", "b"}
 
 
+async def test_a_real_engines_answers_to_the_probes_give_its_mode_and_its_grammar(chat):
+    plain, tool = await chat.start(**DRIFTING), await chat.start("What is 2 + 3?", **CALL_ADD)
+    assert (plain.capture.logprobs_mode, plain.capture.sampling.get("shaped_by")) == ("raw", None)
+    assert (tool.capture.logprobs_mode, tool.capture.sampling["shaped_by"]) == ("constrained", ["grammar"])
+
+
 async def test_reasoning_that_the_template_strips_stays(chat, engine, client):
     stripping = chatml("m.content.split('</think>')[-1]") | THINKING
     first = await chat.start("Is ice cold?", **stripping)
