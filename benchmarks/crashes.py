@@ -25,7 +25,7 @@ from benchmarks.replicas import replicas_of
 from benchmarks.sides.ours import check_trajectories
 from benchmarks.workloads import Rollout, Workload, generate
 from rollstitch import AsyncClient, Trajectory
-from rollstitch.records.errors import Conflict, NotFound, Unavailable
+from rollstitch.errors import Conflict, NotFound, Unavailable
 
 SCENARIOS = ("server", "replica", "redis")
 WORKLOAD = Workload("crashes", turns=6, first_prompt=512, generated=64, added=64, at_once=16)

@@ -20,9 +20,9 @@ from benchmarks.timing import Figures, Stopwatch, medians
 from benchmarks.workloads import SHORT, generate
 from rollstitch import AsyncClient
 from rollstitch.evidence import tables
+from rollstitch.evidence.stored import stored_records
+from rollstitch.ledger.head import Head
 from rollstitch.records.requests import Selection
-from rollstitch.service.evidence import stored_records
-from rollstitch.service.head import Head
 from rollstitch.service.public import public_record
 from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import Change, Found, Key, Scan, Seen, Store

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import apsw
 
-from rollstitch.store.sqlite_file import FILE_NAME
+from rollstitch.store.sqlite.file import FILE_NAME
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.replicas import replicas_of
 from benchmarks.workloads import Call, Rollout, Workload, generate
 from rollstitch import AsyncClient, Trajectory
-from rollstitch.records import wire
+from rollstitch.wire import encoding
 
 WORKLOAD = Workload("races", turns=8, first_prompt=128, generated=16, added=16, at_once=2)
 FAULTS = ("acknowledged but missing", "refused but present", "refused for another reason", "snapshots that differ")
@@ -45,7 +45,7 @@ async def _race_once(
 
     async def refusal_of(call: Call) -> str | None:
         # A request of its own, since the client would queue one rollout's pushes behind each other.
-        report = await (await some_client()).connection.push(wire.pack(call.record(rollout_id)))
+        report = await (await some_client()).connection.push(encoding.pack(call.record(rollout_id)))
         return None if report["accepted"] or report["duplicates"] else report["rejected"][0]["code"]
 
     async def seal() -> Trajectory:

@@ -17,10 +17,10 @@ from benchmarks.process import serving
 from benchmarks.report import milliseconds, table_line
 from benchmarks.workloads import LONG, generate
 from rollstitch import Client
-from rollstitch.records import wire
-from rollstitch.service.head import Head
+from rollstitch.ledger.head import Head
 from rollstitch.store.protocol import Change, Key, Seen
-from rollstitch.store.sqlite import SqliteStore
+from rollstitch.store.sqlite.store import SqliteStore
+from rollstitch.wire import encoding
 
 REPEATS = 5
 LISTED = 1_000_000
@@ -67,8 +67,8 @@ def long_rollout(folder: Path) -> Jobs:
 
         page = browser.new_page()
         yield f"`long` as a response ({prompts / 1e6:.0f}M ids), through the client", build
-        yield "The same over HTTP, in msgpack", lambda: download(wire.MSGPACK)
-        yield "The same over HTTP, in JSON", lambda: download(wire.JSON)
+        yield "The same over HTTP, in msgpack", lambda: download(encoding.MSGPACK)
+        yield "The same over HTTP, in JSON", lambda: download(encoding.JSON)
         yield "`long` on the operator's page, with its tree and text", open_page
 
 

@@ -13,12 +13,13 @@ import numpy as np
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from rollstitch.records import arrays, log, wire
+from rollstitch.errors import Invalid
+from rollstitch.ledger import log
 from rollstitch.records.capture import Capture, read_record
-from rollstitch.records.errors import Invalid
-from rollstitch.records.framing import framer_for
-from rollstitch.records.parsing import Unreadable, parse_document
-from rollstitch.records.routes import read_routes
+from rollstitch.records.experts import read_routes
+from rollstitch.wire import arrays, encoding
+from rollstitch.wire.framing import framer_for
+from rollstitch.wire.parsing import Unreadable, parse_document
 
 EXAMPLES_A_ROUND = 100
 HUNG_SECONDS = 60
@@ -56,12 +57,12 @@ records = st.dictionaries(fields, values | encoded_arrays() | carriers.map(RECOR
 
 @st.composite
 def damaged_streams(draw: st.DrawFn) -> tuple[str, bytes]:
-    media_type = draw(st.sampled_from([wire.MSGPACK, wire.NDJSON, wire.JSON]))
+    media_type = draw(st.sampled_from([encoding.MSGPACK, encoding.NDJSON, encoding.JSON]))
     sent = [RECORD | changes for changes in draw(st.lists(records, max_size=3))]
-    if media_type == wire.MSGPACK:
+    if media_type == encoding.MSGPACK:
         data = msgpack.packb(sent) if draw(st.booleans()) else b"".join(map(msgpack.packb, sent))
     else:
-        lines = [json.dumps(each, default=repr) for each in (sent if media_type == wire.NDJSON else [sent])]
+        lines = [json.dumps(each, default=repr) for each in (sent if media_type == encoding.NDJSON else [sent])]
         data = draw(st.sampled_from(["\n", "\r\n", "\r", "\n \n"])).join(lines).encode()
     for at, removed, added in draw(st.lists(st.tuples(st.integers(0, len(data)), sizes, st.binary()), max_size=2)):
         data = data[:at] + added + data[at + removed :]
@@ -76,7 +77,7 @@ def an_array_is_refused_or_survives_a_round_trip(value: object) -> None:
             array = read(value)
         except ValueError:
             continue
-        assert np.array_equal(read(msgpack.unpackb(wire.pack(array))), array, equal_nan=True)
+        assert np.array_equal(read(msgpack.unpackb(encoding.pack(array))), array, equal_nan=True)
 
 
 @bounded

@@ -7,16 +7,16 @@ if TYPE_CHECKING:
     from rollstitch.assembly.offline import assemble as assemble
     from rollstitch.client.asynchronous import AsyncClient as AsyncClient
     from rollstitch.client.blocking import Client as Client
+    from rollstitch.errors import Conflict as Conflict
+    from rollstitch.errors import Gone as Gone
+    from rollstitch.errors import Invalid as Invalid
+    from rollstitch.errors import NotFound as NotFound
+    from rollstitch.errors import Rejected as Rejected
+    from rollstitch.errors import RollstitchError as RollstitchError
+    from rollstitch.errors import Unavailable as Unavailable
     from rollstitch.records.capture import Capture as Capture
     from rollstitch.records.capture import Event as Event
     from rollstitch.records.carrier import Carrier as Carrier
-    from rollstitch.records.errors import Conflict as Conflict
-    from rollstitch.records.errors import Gone as Gone
-    from rollstitch.records.errors import Invalid as Invalid
-    from rollstitch.records.errors import NotFound as NotFound
-    from rollstitch.records.errors import Rejected as Rejected
-    from rollstitch.records.errors import RollstitchError as RollstitchError
-    from rollstitch.records.errors import Unavailable as Unavailable
     from rollstitch.records.replies import PublicRecord as PublicRecord
     from rollstitch.records.trajectory import Sample as Sample
     from rollstitch.records.trajectory import Trajectory as Trajectory
@@ -28,7 +28,7 @@ _EXPORTS = {
     "client.blocking": ["Client"],
     "records.capture": ["Capture", "Event"],
     "records.carrier": ["Carrier"],
-    "records.errors": ["Conflict", "Gone", "Invalid", "NotFound", "Rejected", "RollstitchError", "Unavailable"],
+    "errors": ["Conflict", "Gone", "Invalid", "NotFound", "Rejected", "RollstitchError", "Unavailable"],
     "records.replies": ["PublicRecord"],
     "records.trajectory": ["Sample", "Trajectory"],
 }

@@ -17,10 +17,10 @@ from benchmarks.report import Row, Target
 from benchmarks.sides import ours
 from benchmarks.timing import Figures, medians
 from benchmarks.workloads import LONG, SHORT, Rollout, generate
-from rollstitch.records import wire
+from rollstitch.wire import encoding
 
 TARGET = Target(64, 16, at_most=True, unit=" MB")
-MEDIA_TYPES = {"msgpack": wire.MSGPACK, "JSON": wire.JSON}
+MEDIA_TYPES = {"msgpack": encoding.MSGPACK, "JSON": encoding.JSON}
 KEPT_BYTES = 8_000_000  # of a reply's end: enough for a whole sample, or a response's last item
 
 
@@ -65,5 +65,9 @@ async def _seal_and_discard(http: httpx.AsyncClient, rollout_id: str, rollout: R
     prompts = [call.prompt for call in (rollout.calls if format_ == "response" else rollout.calls[-1:])]
     least = sum(prompt.nbytes for prompt in prompts)
     require(reply.num_bytes_downloaded >= least, f"{format_} of {reply.num_bytes_downloaded} bytes; {least} are due")
-    last = prompts[-1].tobytes() if http.headers["accept"] == wire.MSGPACK else wire.dumps(prompts[-1]).strip(b"[]")
+    last = (
+        prompts[-1].tobytes()
+        if http.headers["accept"] == encoding.MSGPACK
+        else encoding.dumps(prompts[-1]).strip(b"[]")
+    )
     require(last in end, f"{format_} lacks the last prompt")

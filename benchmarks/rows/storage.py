@@ -20,7 +20,7 @@ from benchmarks.report import Row, Target
 from benchmarks.sides import ours
 from benchmarks.workloads import Rollout, Workload, generate
 from rollstitch import AsyncClient
-from rollstitch.records import wire
+from rollstitch.wire import encoding
 
 TARGET = Target(1.4, 1, at_most=True)
 ALLOWANCE_PER_CALL = 400
@@ -57,8 +57,8 @@ async def _fill(store: Path, workload: Workload, rollouts: list[Rollout], order:
         # Plain HTTP, because the client would cut each prompt to its new tail.
         async with httpx.AsyncClient(base_url=server.url, timeout=None, trust_env=False) as http:
             for turn in order:
-                body = b"".join(wire.pack(calls[turn]) for calls in records)
-                reply = await http.post("/v1/captures", content=body, headers={"content-type": wire.MSGPACK})
+                body = b"".join(encoding.pack(calls[turn]) for calls in records)
+                reply = await http.post("/v1/captures", content=body, headers={"content-type": encoding.MSGPACK})
                 require(reply.status_code == httpx.codes.OK, f"rollstitch refused a push: {reply.content[:300]!r}")
         async with AsyncClient(server.url) as client:
             ours.check_trajectories(rollouts, await ours.seal(client, workload, ids))

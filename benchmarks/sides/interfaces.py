@@ -15,9 +15,9 @@ import orjson
 from benchmarks.checks import require
 from benchmarks.workloads import Arrays
 from rollstitch import AsyncClient, Client, assemble
-from rollstitch.records import arrays, wire
+from rollstitch.wire import arrays, encoding
 
-MEDIA_TYPES = {wire.MSGPACK: "msgpack", wire.NDJSON: "NDJSON", wire.JSON: "JSON"}
+MEDIA_TYPES = {encoding.MSGPACK: "msgpack", encoding.NDJSON: "NDJSON", encoding.JSON: "JSON"}
 Records = list[dict[str, Any]]
 
 
@@ -78,7 +78,7 @@ class Blocking(Side):
         self._client = stack.enter_context(Client(url))
 
     def prepare(self, records: Records) -> Records:
-        return orjson.loads(wire.dumps(records)) if self.spells_prompts else records
+        return orjson.loads(encoding.dumps(records)) if self.spells_prompts else records
 
     def push(self, prepared: Records) -> None:
         require(not self._client.push_many(prepared).rejected, "records were refused")
@@ -95,16 +95,16 @@ class Http(Side):
         self._http = stack.enter_context(httpx.Client(base_url=url, timeout=None))
 
     def prepare(self, records: Records) -> bytes:
-        if self._media_type == wire.JSON:
-            return wire.dumps(records)
-        return b"".join(wire.dumps(record, self._media_type) for record in records)
+        if self._media_type == encoding.JSON:
+            return encoding.dumps(records)
+        return b"".join(encoding.dumps(record, self._media_type) for record in records)
 
     def push(self, prepared: bytes) -> None:
         self._http.post("/v1/captures", content=prepared, headers={"content-type": self._media_type}).raise_for_status()
 
     def seal(self, rollout_id: str, mode: str) -> list[Arrays]:
-        binary = self._media_type == wire.MSGPACK
-        view, headers = {"mode": mode, "format": "samples"}, {"accept": wire.MSGPACK if binary else wire.JSON}
+        binary = self._media_type == encoding.MSGPACK
+        view, headers = {"mode": mode, "format": "samples"}, {"accept": encoding.MSGPACK if binary else encoding.JSON}
         reply = self._http.post(f"/v1/rollouts/{rollout_id}/seal", json=view, headers=headers)
         return _samples((msgpack.unpackb if binary else orjson.loads)(reply.content))
 
@@ -116,7 +116,7 @@ class CommandLine(Side):
         self._url, self._file = url, folder / "captures.jsonl"
 
     def prepare(self, records: Records) -> Path:
-        self._file.write_bytes(b"".join(wire.dumps(record, wire.NDJSON) for record in records))
+        self._file.write_bytes(b"".join(encoding.dumps(record, encoding.NDJSON) for record in records))
         return self._file
 
     def push(self, prepared: Path) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from rollstitch import AsyncClient, Conflict, NotFound
 from rollstitch.evidence import extract, flat_table
-from rollstitch.store.sqlite_file import FILE_NAME
+from rollstitch.store.sqlite.file import FILE_NAME
 from tests.evidence.small_store import ROLLOUTS, add, cells, fill
 from tests.support import call, event
 

@@ -6,9 +6,9 @@ import duckdb
 import pytest
 
 from rollstitch import Invalid
+from rollstitch.errors import TooLarge
 from rollstitch.evidence import Evidence, combine, enrich, export, flat_table
 from rollstitch.evidence.enrichment import JOINS
-from rollstitch.records.errors import TooLarge
 from tests.evidence.small_store import add, cells
 from tests.support import call
 

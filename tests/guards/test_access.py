@@ -9,10 +9,10 @@ from starlette.routing import WebSocketRoute
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
-from rollstitch.records.errors import Invalid, RollstitchError
+from rollstitch.errors import Invalid, RollstitchError
 from rollstitch.server import run as serving
-from rollstitch.server.access import Access
 from rollstitch.server.app import create_app
+from rollstitch.server.http.access import Access
 from rollstitch.server.settings import Settings
 from rollstitch.server.table import ROUTES
 from tests.service.wire import A, get, problem, push, seal

@@ -6,7 +6,7 @@ import apsw
 import httpx
 import pytest
 
-from rollstitch.store.sqlite_file import FILE_NAME
+from rollstitch.store.sqlite.file import FILE_NAME
 from tests.service.wire import A, B, encoded, verdict
 from tests.support import ServerProcess
 

@@ -10,8 +10,8 @@ import httpx
 import pytest
 
 from benchmarks.footprint import used_bytes
-from rollstitch.service.head import Head
-from rollstitch.store.sqlite_file import FILE_NAME
+from rollstitch.ledger.head import Head
+from rollstitch.store.sqlite.file import FILE_NAME
 from tests.guards.waiting import status_of, until
 from tests.service.wire import MSGPACK, NDJSON, A, B, get, packed_array, problem, push, retire, seal, send, verdict
 

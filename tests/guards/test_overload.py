@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 import apsw
 
 from rollstitch import AsyncClient
-from rollstitch.store.sqlite_file import FILE_NAME
+from rollstitch.store.sqlite.file import FILE_NAME
 from tests.guards.waiting import metric, until
 from tests.service.wire import NDJSON, A, B, encoded, outcome, problem, push, seal, send, verdict
 from tests.support import trained_tokens

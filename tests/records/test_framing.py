@@ -3,8 +3,8 @@
 import msgpack
 import pytest
 
-from rollstitch.records.framing import framer_for
-from rollstitch.records.parsing import Unreadable
+from rollstitch.wire.framing import framer_for
+from rollstitch.wire.parsing import Unreadable
 from tests.service.wire import JSON, MSGPACK, NDJSON, A, B, encoded
 
 RECORDS = [A | {"model": "é\u2028"}, B]

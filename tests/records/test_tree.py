@@ -8,7 +8,7 @@ from operator import eq
 import numpy as np
 import pytest
 
-from rollstitch.records.tree import TokenTree
+from rollstitch.ledger.tree import TokenTree
 
 
 def as_bytes(tokens):

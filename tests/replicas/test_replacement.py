@@ -6,10 +6,10 @@ from contextlib import closing
 import httpx
 import pytest
 
-from rollstitch.records.log import Row
+from rollstitch.ledger.log import Row
 from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import Change, Filing, Key, Seen, StoreReplaced
-from rollstitch.store.sqlite_file import FILE_NAME
+from rollstitch.store.sqlite.file import FILE_NAME
 from tests.service.wire import A, B, outcome, problem, push, seal
 
 REPLACED = (503, "store_replaced")

@@ -1,8 +1,8 @@
 """Weight versions, temperature and media come back in every form, and media is stored once."""
 
 from rollstitch import AsyncClient, assemble
+from rollstitch.ledger.ledger import Ledger
 from rollstitch.records.capture import read_record
-from rollstitch.records.ledger import Ledger
 from tests.support import call
 
 

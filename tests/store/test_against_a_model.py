@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from rollstitch.records.log import Row
+from rollstitch.ledger.log import Row
 from rollstitch.service.catalog import pages
 from rollstitch.store.protocol import ACTIVITY_MINUTES, Change, Filing, Found, Key, LogPlaces, Scan, Seen
 

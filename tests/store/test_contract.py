@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollstitch.records.log import Row
+from rollstitch.ledger.log import Row
 from rollstitch.store.protocol import Change, Filing, Key, LogPlaces, Scan, Seen, Stored
 
 KEY, FILING, CREATED = Key("run", "r"), Filing(b"head", 10, []), Seen(1, 1, 2)

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from rollstitch.records.log import Row
+from rollstitch.ledger.log import Row
 from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import FORMAT_VERSION, Change, Filing, Key, Seen, StoreFull, UnusableStore
 

@@ -9,9 +9,9 @@ import msgpack
 import pytest
 
 from rollstitch import Client, assemble
-from rollstitch.records import wire
 from rollstitch.store.protocol import FORMAT_VERSION
-from rollstitch.store.sqlite_file import FILE_NAME
+from rollstitch.store.sqlite.file import FILE_NAME
+from rollstitch.wire import encoding
 from tests.store.format_1 import HEAD, chain
 from tests.support import call, codes, trained_tokens
 
@@ -29,7 +29,7 @@ def test_an_embedded_store_of_format_1_opens_whole_and_is_raised_to_this_format(
 
 @pytest.mark.parametrize("backend", ["redis", "cluster"])
 def test_a_redis_store_of_format_1_opens_whole_and_is_raised_to_this_format(start_server, empty_redis, backend):
-    from rollstitch.store.redis_connection import RedisConnection
+    from rollstitch.store.redis.connection import RedisConnection
 
     url = empty_redis(backend).url
     with RedisConnection(url).client as redis:
@@ -50,7 +50,7 @@ def assert_whole(server):
         assert (head.ids.tolist(), head.logprobs.tolist()) == (HEAD["ids"], HEAD["logprobs"])
         sealed.samples[0].turns[0].carried.remove("top_logprobs")
         expected = assemble([begin, first | {"top_logprobs": None}, second], reward=0.5)
-        assert wire.dumps(sealed.samples) == wire.dumps(expected.samples)
+        assert encoding.dumps(sealed.samples) == encoding.dumps(expected.samples)
         assert sealed.samples[0].routed_experts.tolist() == [[[1, 300]], [[2, 3]], [[4, 5]]]
         assert client.captures("sealed").records[2].generation_log_probs.tolist() == [-0.1]
 

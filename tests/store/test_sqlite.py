@@ -6,8 +6,8 @@ import apsw
 import pytest
 
 from rollstitch.store.protocol import FORMAT_VERSION, UnusableStore
-from rollstitch.store.sqlite import SqliteStore
-from rollstitch.store.sqlite_file import FILE_NAME
+from rollstitch.store.sqlite.file import FILE_NAME
+from rollstitch.store.sqlite.store import SqliteStore
 
 
 def test_a_store_of_a_newer_format_is_refused(tmp_path):

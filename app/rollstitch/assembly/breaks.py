@@ -9,11 +9,11 @@ from bisect import bisect_left
 import numpy as np
 
 from rollstitch.assembly.link import Forest
-from rollstitch.records.arrays import INT32, TOKEN_BYTES
-from rollstitch.records.log import Call
+from rollstitch.ledger.log import Call
+from rollstitch.ledger.tree import Segment, find_tokens
 from rollstitch.records.media import shared_length
 from rollstitch.records.trajectory import Break, Cause
-from rollstitch.records.tree import Segment, find_tokens
+from rollstitch.wire.arrays import INT32, TOKEN_BYTES
 
 SHOWN_TOKENS = 12
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from rollstitch.assembly.link import Forest
-from rollstitch.records.log import Call
+from rollstitch.ledger.log import Call
 
 _BY_ID = attrgetter("id")
 

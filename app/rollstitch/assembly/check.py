@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rollstitch.records.arrays import FLOAT32, TOKEN_BYTES, as_float32
+from rollstitch.ledger.export import logprobs_of
+from rollstitch.ledger.log import Call, Payload
 from rollstitch.records.carrier import CARRIER_FIELDS, Carrier
-from rollstitch.records.export import logprobs_of
-from rollstitch.records.log import Call, Payload
 from rollstitch.records.media import sorted_spans
 from rollstitch.records.trajectory import Sample, Turn
+from rollstitch.wire.arrays import FLOAT32, TOKEN_BYTES, as_float32
 
 Stored = list[tuple[Turn, Call, Payload]]
 

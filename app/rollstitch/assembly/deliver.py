@@ -10,8 +10,8 @@ from rollstitch.assembly.experts import RouteStitcher
 from rollstitch.assembly.project import project
 from rollstitch.assembly.reasons import reason
 from rollstitch.assembly.verdict import Verdict
-from rollstitch.records.errors import RollstitchError
-from rollstitch.records.log import Call, Corrupt, Payload
+from rollstitch.errors import RollstitchError
+from rollstitch.ledger.log import Call, Corrupt, Payload
 from rollstitch.records.trajectory import MaskReason, Sample, Trajectory
 
 ReadPayloads = Callable[[list[int]], list[bytes]]

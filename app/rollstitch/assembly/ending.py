@@ -1,9 +1,9 @@
 """How a rollout ended. An engine's label on the last reply that trains is only part of the evidence."""
 
 from rollstitch.assembly.link import Forest
+from rollstitch.ledger.ledger import Ledger
+from rollstitch.ledger.log import Call, Note
 from rollstitch.records.endings import CUT_SHORT, Ending, ending_of_reply
-from rollstitch.records.ledger import Ledger
-from rollstitch.records.log import Call, Note
 from rollstitch.records.trajectory import Disposition
 
 

@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from rollstitch.records.arrays import INT32, TOKEN_BYTES
-from rollstitch.records.errors import Invalid
-from rollstitch.records.log import Call
+from rollstitch.errors import Invalid
+from rollstitch.ledger.log import Call
+from rollstitch.ledger.tree import Segment, find_tokens
 from rollstitch.records.requests import Exclude
-from rollstitch.records.tree import Segment, find_tokens
+from rollstitch.wire.arrays import INT32, TOKEN_BYTES
 
 Decode = Callable[[list[int]], str]
 # How many of the given tokens it takes to hold a match, if they hold one.

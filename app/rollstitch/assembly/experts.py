@@ -12,11 +12,11 @@ from operator import attrgetter
 
 import numpy as np
 
-from rollstitch.records.arrays import Array
-from rollstitch.records.log import Call, Payload
+from rollstitch.ledger.log import Call, Payload
+from rollstitch.ledger.tree import Segment
+from rollstitch.records.experts import gaps_in, narrowed
 from rollstitch.records.media import shared_length
-from rollstitch.records.routes import gaps_in, narrowed
-from rollstitch.records.tree import Segment
+from rollstitch.wire.arrays import Array
 
 Rows = tuple[Call, int, int]  # a call, and a half-open range of positions that it has rows for
 

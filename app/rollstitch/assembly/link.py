@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from rollstitch.records.log import Call
+from rollstitch.ledger.log import Call
+from rollstitch.ledger.tree import Segment
 from rollstitch.records.media import Span
-from rollstitch.records.tree import Segment
 
 
 class _Endings:

@@ -10,12 +10,13 @@ from pydantic import BaseModel
 from rollstitch.assembly.deliver import Identity, Masked, samples_of, trajectory_of
 from rollstitch.assembly.exclusion import Decode, excluded_calls
 from rollstitch.assembly.verdict import judge
-from rollstitch.records import wire
+from rollstitch.errors import Conflict, Invalid
+from rollstitch.ledger.ledger import Ledger
 from rollstitch.records.capture import BadRecord, Record, read_record
-from rollstitch.records.errors import Conflict, Invalid, validated
-from rollstitch.records.ledger import Ledger
 from rollstitch.records.requests import Assembly, stated_facts
 from rollstitch.records.trajectory import Trajectory
+from rollstitch.records.validation import validated
+from rollstitch.wire import encoding
 
 
 def assemble(records: Iterable[Any], *, decode: Decode | None = None, **facts_and_view: Any) -> Trajectory:
@@ -40,12 +41,12 @@ def assemble(records: Iterable[Any], *, decode: Decode | None = None, **facts_an
 
 def _as_sent(value: Mapping[str, Any]) -> object:
     """Through the wire and back, so that numpy scalars and tuples mean what they do to the client."""
-    return msgpack.unpackb(wire.pack(dict(value)))
+    return msgpack.unpackb(encoding.pack(dict(value)))
 
 
 def _read(value: object) -> Record:
     if isinstance(value, BaseModel):  # assigning to a field, or copying with an update, checks nothing
-        value = wire.stated_fields(value)
+        value = encoding.stated_fields(value)
     record = read_record(value)
     if isinstance(record, BadRecord) and isinstance(value, Mapping):
         with suppress(TypeError, ValueError, OverflowError):  # it has no wire form, so the first refusal stands

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rollstitch.records.arrays import FLOAT32, INT32, as_float32
+from rollstitch.ledger.export import logprobs_of
+from rollstitch.ledger.log import Call, Payload
 from rollstitch.records.carrier import Carrier
-from rollstitch.records.export import logprobs_of
-from rollstitch.records.log import Call, Payload
 from rollstitch.records.trajectory import Sample, Turn
+from rollstitch.wire.arrays import FLOAT32, INT32, as_float32
 
 _WIDTH = FLOAT32.itemsize
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from rollstitch.records.ledger import Ledger
+from rollstitch.ledger.ledger import Ledger
 from rollstitch.records.requests import Facts
 from rollstitch.records.trajectory import MaskReason
 

@@ -9,8 +9,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from rollstitch.assembly.breaks import Marks
-from rollstitch.records.log import Call, Note
-from rollstitch.records.tree import Segment
+from rollstitch.ledger.log import Call, Note
+from rollstitch.ledger.tree import Segment
 
 
 class Resumed(NamedTuple):

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from rollstitch.assembly.link import Forest
-from rollstitch.records.log import Call
+from rollstitch.ledger.log import Call
 
 Fate = Literal["abandoned_retry", "ambiguous_parent", "unresolved_retry"]
 

@@ -2,8 +2,8 @@
 
 from rollstitch.assembly.link import Forest
 from rollstitch.assembly.reasons import reason
-from rollstitch.records.ledger import Ledger
-from rollstitch.records.log import Call
+from rollstitch.ledger.ledger import Ledger
+from rollstitch.ledger.log import Call
 from rollstitch.records.requests import Facts
 from rollstitch.records.trajectory import Disposition, MaskReason
 

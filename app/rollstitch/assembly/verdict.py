@@ -13,9 +13,9 @@ from rollstitch.assembly.reasons import absent_parents, captured_count, gaps, me
 from rollstitch.assembly.resumption import resumed, was_cut_off
 from rollstitch.assembly.retries import Fate, resolve_retries
 from rollstitch.assembly.terminal import find_terminal, named_calls, names_terminal
+from rollstitch.ledger.ledger import Ledger
+from rollstitch.ledger.log import Call, Note
 from rollstitch.records.endings import Ending
-from rollstitch.records.ledger import Ledger
-from rollstitch.records.log import Call, Note
 from rollstitch.records.requests import Facts, Mode, View
 from rollstitch.records.trajectory import Break, CallOutcome, Disposition, MaskReason, Metrics
 

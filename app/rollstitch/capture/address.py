@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from rollstitch.records.arrays import LARGEST_ID
-from rollstitch.records.errors import Invalid, shown
+from rollstitch.errors import Invalid, shown
 from rollstitch.records.fields import checked_id
+from rollstitch.wire.arrays import LARGEST_ID
 
 _PATH = re.compile(r"(?:/runs/([^/]*))?/rollouts/([^/]*)(?:/attempts/([^/]*))?(/.*)")
 _ATTEMPT = re.compile(r"[0-9]{1,10}")

@@ -8,8 +8,8 @@ import orjson
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from rollstitch.records.errors import Invalid, RollstitchError, TooLarge, Unavailable, shown
-from rollstitch.records.wire import check_content_encoding
+from rollstitch.errors import Invalid, RollstitchError, TooLarge, Unavailable, shown
+from rollstitch.wire.encoding import check_content_encoding
 
 Headers = list[tuple[bytes, bytes]]
 _GZIP = 16 + zlib.MAX_WBITS

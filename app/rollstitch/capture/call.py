@@ -22,7 +22,7 @@ from rollstitch.capture.profiles import Profile, Upstream
 from rollstitch.capture.recorder import Recorder
 from rollstitch.capture.relay import Relay, relay_for
 from rollstitch.capture.settings import CaptureSettings
-from rollstitch.records.errors import Invalid, RollstitchError
+from rollstitch.errors import Invalid, RollstitchError
 
 _DISCONNECTED = "the agent disconnected before the reply's end"
 

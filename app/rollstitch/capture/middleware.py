@@ -25,7 +25,7 @@ from rollstitch.capture.engines.grammar import ToolUse
 from rollstitch.capture.profiles import Kind, Prober, Upstream
 from rollstitch.capture.recorder import Clients, Recorder
 from rollstitch.capture.settings import CaptureSettings
-from rollstitch.records.errors import Invalid, RollstitchError, error_for, shown
+from rollstitch.errors import Invalid, RollstitchError, error_for, shown
 
 _SIDE_CALL = {"": False, "0": False, "false": False, "1": True, "true": True}
 

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rollstitch.client.asynchronous import AsyncClient, CapturePage
+from rollstitch.errors import Conflict, RollstitchError
 from rollstitch.records.capture import Capture, Event
-from rollstitch.records.errors import Conflict, RollstitchError
-from rollstitch.records.wire import stated_fields
+from rollstitch.wire.encoding import stated_fields
 
 try:
     from nemo_gym.token_id_capture import lineage, protocols, records  # type: ignore[import-not-found, unused-ignore]

@@ -20,7 +20,7 @@ from rollstitch.capture.dialects import DIALECTS
 from rollstitch.capture.middleware import CaptureMiddleware
 from rollstitch.capture.recorder import log
 from rollstitch.capture.settings import CaptureSettings, ProxySettings
-from rollstitch.records.errors import NotFound, RollstitchError, error_for
+from rollstitch.errors import NotFound, RollstitchError, error_for
 
 _ONE_HOP = frozenset(
     b"connection date expect host keep-alive proxy-authenticate proxy-authorization server te trailer "

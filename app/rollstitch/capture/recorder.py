@@ -16,7 +16,7 @@ from cachetools import LRUCache
 from rollstitch.capture.address import Address
 from rollstitch.capture.settings import CaptureSettings
 from rollstitch.client.asynchronous import AsyncClient
-from rollstitch.records.errors import Rejected, RollstitchError, Unavailable
+from rollstitch.errors import Rejected, RollstitchError, Unavailable
 
 log = logging.getLogger("rollstitch.capture")
 Json = dict[str, Any]

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
-from rollstitch.records.errors import Invalid, shown
+from rollstitch.errors import Invalid, shown
 
 LEDGER_LABEL = "Notes:"
 _FORMS = {"turns": ("role", "content"), "messages": ("role", "content"), "conversations": ("from", "value")}

@@ -15,8 +15,8 @@ import orjson
 from rollstitch.chat.conversation import Conversation
 from rollstitch.chat.requests import SPLITS, Preparation, Split
 from rollstitch.chat.split import held_out, lot
-from rollstitch.records.arrays import Array
-from rollstitch.records.errors import Invalid, shown
+from rollstitch.errors import Invalid, shown
+from rollstitch.wire.arrays import Array
 
 _BATCH_CHARACTERS = 2**20
 _SOURCES_SHOWN = 20

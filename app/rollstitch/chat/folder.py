@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rollstitch.chat.requests import SPLITS
-from rollstitch.records.errors import Invalid
-from rollstitch.records.parsing import parse_json
+from rollstitch.errors import Invalid
+from rollstitch.wire.parsing import parse_json
 
 FORMAT = "rollstitch-chat-1"
 METADATA, TOKENIZER, CARD = "metadata.json", "tokenizer.json", "README.md"

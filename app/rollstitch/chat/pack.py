@@ -10,9 +10,9 @@ import numpy as np
 from rollstitch.chat import folder as files
 from rollstitch.chat.layouts import NOTE_END, NOTE_START, Region, row_dtype
 from rollstitch.chat.requests import SPLITS, Example, Split
-from rollstitch.records.arrays import Array
-from rollstitch.records.errors import Invalid, shown
+from rollstitch.errors import Invalid, shown
 from rollstitch.text.tokenizer import Tokenizer, digest_of
+from rollstitch.wire.arrays import Array
 
 
 class Pack:

@@ -18,9 +18,9 @@ from rollstitch.chat.layouts import PAD, Adaptive, Plain, Region, control_tokens
 from rollstitch.chat.render import Renderer
 from rollstitch.chat.requests import SPLITS, Preparation, Split
 from rollstitch.chat.tokens import ExampleEncoder
-from rollstitch.records import wire
-from rollstitch.records.errors import Invalid
+from rollstitch.errors import Invalid
 from rollstitch.text.tokenizer import TextEncoder, Tokenizer
+from rollstitch.wire import encoding
 
 Progress = Callable[[int, int], object]  # conversations written, and how many there are to write
 Row = tuple[Split, bytes | str, bool]  # its side; its bytes, or why it was dropped; whether it has steps
@@ -128,7 +128,7 @@ class _Lines:
         for conversations, splits in batches:
             for conversation, split in zip(conversations, splits, strict=True):
                 for example in self._renderer.examples(conversation):
-                    yield split, wire.dumps(example, wire.NDJSON), bool(example.steps)
+                    yield split, encoding.dumps(example, encoding.NDJSON), bool(example.steps)
 
     def finish(self, folder: Path) -> dict[str, Any]:
         (folder / files.CARD).write_text(_CARD)

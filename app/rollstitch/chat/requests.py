@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, WithJsonSchema, field_validator
 
-from rollstitch.records.arrays import Int32Array
 from rollstitch.records.fields import Label, Natural, StrictModel
+from rollstitch.wire.arrays import Int32Array
 
 Split = Literal["train", "validation"]
 Layout = Literal["adaptive", "plain", "jsonl"]

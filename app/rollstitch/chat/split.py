@@ -3,7 +3,7 @@
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from rollstitch.records.arrays import Array
+from rollstitch.wire.arrays import Array
 
 
 def lot(purpose: bytes, content: bytes, seed: int) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from rollstitch.chat.conversation import Conversation, checked_system
 from rollstitch.chat.render import END, FACT_SEPARATOR, OPENER, START, View, ledger_head, system_of, views
 from rollstitch.chat.requests import Rendering
-from rollstitch.records.errors import Invalid
+from rollstitch.errors import Invalid
 from rollstitch.text.tokenizer import TextEncoder
 
 Ids = bytes

@@ -2,14 +2,14 @@
 
 import typer
 
-from rollstitch.cli.chat import chat
+from rollstitch.chat.cli import chat
 from rollstitch.cli.demo import demo
-from rollstitch.cli.evidence import evidence
 from rollstitch.cli.proxy import proxy
 from rollstitch.cli.push import push
 from rollstitch.cli.seal import seal
 from rollstitch.cli.serve import serve
 from rollstitch.cli.show import show
+from rollstitch.evidence.cli import evidence
 
 app = typer.Typer(
     help="Chain the exact tokens of model calls into trainable RL trajectories, or mask them and say why.",

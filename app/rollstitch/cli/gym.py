@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollstitch.records.parsing import parse_json
+from rollstitch.wire.parsing import parse_json
 
 _PARTS = ("jsonl", "intents", "incomplete", "state.json", "lock")
 

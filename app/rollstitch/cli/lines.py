@@ -17,8 +17,8 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from rollstitch.cli.terminal import fail
-from rollstitch.records.framing import LineFramer
-from rollstitch.records.parsing import Unreadable, parse_json
+from rollstitch.wire.framing import LineFramer
+from rollstitch.wire.parsing import Unreadable, parse_json
 
 STDIN = Path("-")
 _GZIP_FIRST_BYTE = b"\x1f"  # JSON never starts with it

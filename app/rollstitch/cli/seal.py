@@ -54,8 +54,8 @@ def seal(
     run: Run = DEFAULT_RUN,
 ) -> None:
     """Freeze rollouts and print each verdict. A masked rollout is an answer, so it exits with 0."""
-    from rollstitch.records.errors import validated
     from rollstitch.records.requests import SealRequest
+    from rollstitch.records.validation import validated
 
     if len(rollout_ids) > 1 and (terminal_call_id or terminal_response_id):
         fail("a terminal belongs to one rollout, and the first seal fixes it; seal these one at a time")
@@ -95,9 +95,9 @@ def _parsed(flag: str, text: str | None) -> Any:
 
 
 def _write(trajectory: Trajectory, form: str, stream: IO[bytes]) -> None:
-    from rollstitch.records import wire
-    from rollstitch.records.response import with_response
+    from rollstitch.assembly.response import with_response
+    from rollstitch.wire import encoding
 
     document = with_response(trajectory) if form == "response" else trajectory
-    stream.writelines(wire.chunks(document, wire.JSON))
+    stream.writelines(encoding.chunks(document, encoding.JSON))
     stream.write(b"\n")

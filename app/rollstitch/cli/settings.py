@@ -22,7 +22,7 @@ METAVARS: dict[object, str] = {int: "INTEGER", float: "NUMBER"}
 
 
 def run_with_settings(context: typer.Context, model: type[Model], run: Callable[[Model], None]) -> None:
-    from rollstitch.records.errors import RollstitchError
+    from rollstitch.errors import RollstitchError
 
     def start(**flags: Any) -> None:
         settings = _settings(model, {name: value for name, value in flags.items() if value is not None})

@@ -8,20 +8,21 @@ from typing import Any, Literal, Self
 import msgpack
 from xxhash import xxh3_128_hexdigest
 
-from rollstitch.client.chat import ChatCalls
+from rollstitch.chat.client import ChatCalls
 from rollstitch.client.compression import Compressor
 from rollstitch.client.connection import Connection
 from rollstitch.client.debts import UNDELIVERED, Debts
-from rollstitch.client.evidence import EvidenceCalls
 from rollstitch.client.per_loop import PerLoop
 from rollstitch.client.pushing import Outgoing, Pusher, encodable
-from rollstitch.records import wire
+from rollstitch.errors import Rejected
+from rollstitch.evidence.client import EvidenceCalls
 from rollstitch.records.capture import STORED, Capture, Event
-from rollstitch.records.errors import Rejected, validated
 from rollstitch.records.fields import checked_id
 from rollstitch.records.replies import Batch, IngestReport, Opened, PublicRecord, RolloutPage, Runs, read_reply
 from rollstitch.records.requests import View
 from rollstitch.records.trajectory import Trajectory
+from rollstitch.records.validation import validated
+from rollstitch.wire import encoding
 
 Pushable = Mapping[str, Any] | Capture | Event
 
@@ -100,7 +101,7 @@ class AsyncClient(ChatCalls, EvidenceCalls):
     ) -> list[str]:
         """Stores an engine's raw reply, or raises `Rejected`. Returns its call ids: none for an engine's error."""
         path = f"{_path(rollout_id)}/completions"
-        content = wire.pack({"engine": engine, "request": dict(request), "response": response, **fields})
+        content = encoding.pack({"engine": engine, "request": dict(request), "response": response, **fields})
         # The server names a call that has no id, so until it answers, the bytes must stand for it.
         call_id = fields.get("model_call_id") or f"undelivered-{xxh3_128_hexdigest(content)}"
         ids = encodable({"rollout_id": rollout_id, "model_call_id": call_id, "attempt": fields.get("attempt") or 0})

@@ -14,11 +14,11 @@ import msgpack
 import numpy as np
 from cachetools import LRUCache
 
-from rollstitch.records import arrays
-from rollstitch.records.arrays import INT32, TOKEN_BYTES, Array
+from rollstitch.ledger.tree import Segment, TokenTree, digest_text
+from rollstitch.records.experts import Routes, gaps_in, narrowed
 from rollstitch.records.media import Span, shared_length, sorted_spans
-from rollstitch.records.routes import Routes, gaps_in, narrowed
-from rollstitch.records.tree import Segment, TokenTree, digest_text
+from rollstitch.wire import arrays
+from rollstitch.wire.arrays import INT32, TOKEN_BYTES, Array
 
 _ROUTE_FIELDS = ("routed_experts", "routed_experts_start")
 

@@ -17,9 +17,9 @@ import orjson
 
 from rollstitch.client.per_loop import PerLoop
 from rollstitch.client.proxies import proxy_for
-from rollstitch.records import wire
-from rollstitch.records.errors import RollstitchError, Unavailable, error_for
+from rollstitch.errors import RollstitchError, Unavailable, error_for
 from rollstitch.records.fields import DEFAULT_RUN, checked_id
+from rollstitch.wire import encoding
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
@@ -48,7 +48,7 @@ class Connection:
         self.timeout, self._retry_seconds = timeout, retry_seconds
         self.credentials = {"authorization": f"Bearer {token}"} if token else {}
         self.push_url = httpx.URL(f"{self.url}/v1/captures", params={"run": run})
-        self._headers = {"content-type": wire.MSGPACK, "accept": wire.MSGPACK} | self.credentials
+        self._headers = {"content-type": encoding.MSGPACK, "accept": encoding.MSGPACK} | self.credentials
         # Loading certificates takes longer than a whole command against a plain server. With none, TLS just fails.
         verify = self.push_url.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=_AT_ONCE, keepalive_expiry=60)
@@ -64,7 +64,7 @@ class Connection:
             await http.aclose()
 
     async def call(self, method: str, path: str, body: Any = None, **options: Any) -> Any:
-        content = None if body is None else wire.pack(body)
+        content = None if body is None else encoding.pack(body)
         return msgpack.unpackb((await self.send(method, path, content, **options)).content)
 
     async def push(self, content: bytes) -> Any:
@@ -112,7 +112,7 @@ class Connection:
     async def _once(self, request: httpx.Request, is_repeatable: bool, is_streamed: bool) -> httpx.Response:
         try:
             response = await self._http.get().send(request, stream=is_streamed)
-            if response.headers.get("content-type") != wire.MSGPACK:
+            if response.headers.get("content-type") != encoding.MSGPACK:
                 await response.aread()
         except httpx.TransportError as cause:
             detail = (
@@ -124,7 +124,7 @@ class Connection:
                 raise error from cause
             raise _Retry(error) from cause
         # A report of rejected records is an answer, whatever its status.
-        if response.headers.get("content-type") == wire.MSGPACK:
+        if response.headers.get("content-type") == encoding.MSGPACK:
             return response
         problem = _problem_in(response)
         if isinstance(problem, Unavailable) and (is_repeatable or problem.status == 429):

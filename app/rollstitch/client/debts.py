@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rollstitch.client.connection import Connection
-from rollstitch.records import wire
+from rollstitch.wire import encoding
 
 Ids = dict[str, Any]  # a record's kind, rollout_id, model_call_id and attempt, as far as it has them
 UNDELIVERED = "the push of a call failed, and it was never sent again; push it again, or cancel it"
@@ -29,7 +29,7 @@ class Debts:
 
     def add(self, calls: Iterable[Ids], reason: str) -> None:
         """An event stands in for itself."""
-        events = [wire.pack({"kind": "begin", "reason": reason} | ids) for ids in calls if "rollout_id" in ids]
+        events = [encoding.pack({"kind": "begin", "reason": reason} | ids) for ids in calls if "rollout_id" in ids]
         with self._lock:
             self._events |= dict.fromkeys(events)
 

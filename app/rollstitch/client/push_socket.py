@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 
 from rollstitch.client.connection import Connection
-from rollstitch.records.wire import LARGEST_SOCKET_MESSAGE
+from rollstitch.wire.encoding import LARGEST_SOCKET_MESSAGE
 
 if TYPE_CHECKING:
     from websockets.asyncio.client import ClientConnection

@@ -15,9 +15,9 @@ from rollstitch.client.compression import Compressor, LeftOut
 from rollstitch.client.connection import Connection
 from rollstitch.client.debts import UNDELIVERED, VANISHED, Debts, Ids
 from rollstitch.client.push_socket import PushSocket
-from rollstitch.records import wire
-from rollstitch.records.errors import Rejected, RollstitchError, shown
+from rollstitch.errors import Rejected, RollstitchError, shown
 from rollstitch.records.replies import IngestReport, Rejection
+from rollstitch.wire import encoding
 
 _REQUEST_BYTES = 8 * 2**20
 _REQUEST_RECORDS = 4096
@@ -45,11 +45,11 @@ class Outgoing:
         try:
             sent, self.left_out = (None, None) if given is None else compressor.compress(given)
             # The server reads only the opening of a record that is too large, and must still learn whose it is.
-            self.data = wire.pack(sent and self.given_ids | sent)
+            self.data = encoding.pack(sent and self.given_ids | sent)
         except Exception as error:  # converting a caller's array runs the caller's code
             self.fault = f"it cannot be encoded ({error}); send plain values, lists and numpy arrays"
             # The server refuses and remembers this, so the rollout cannot seal one call short.
-            self.data = wire.pack(self.ids | {"unencodable": True})
+            self.data = encoding.pack(self.ids | {"unencodable": True})
 
     @property
     def ids(self) -> Ids:
@@ -77,7 +77,7 @@ class _Batch:
 def _as_dict(record: object) -> dict[str, Any] | None:
     """None for what is no record at all. The server refuses a nil in its place, where a list would confuse it."""
     if isinstance(record, BaseModel):
-        return wire.stated_fields(record)
+        return encoding.stated_fields(record)
     return dict(record) if isinstance(record, Mapping) else None
 
 

@@ -1,7 +1,7 @@
 """Only a completed, sound selection becomes evidence. A refusal names the rollouts, or gives the figure."""
 
+from rollstitch.errors import Conflict, NotFound
 from rollstitch.evidence.requests import Extraction
-from rollstitch.records.errors import Conflict, NotFound
 
 _MOST_NAMED = 20
 

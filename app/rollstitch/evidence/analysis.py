@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from rollstitch.errors import TooLarge
 from rollstitch.evidence.document import Evidence
 from rollstitch.evidence.flat import Table, flatten
 from rollstitch.evidence.requests import Tabulation
 from rollstitch.evidence.schema import Column, Grains, length
 from rollstitch.evidence.vectors import among, column_of, counts, greatest, least, mean, numbers, share
-from rollstitch.records.arrays import Array
-from rollstitch.records.errors import TooLarge, validated
+from rollstitch.records.validation import validated
+from rollstitch.wire.arrays import Array
 
 COMPUTED_TABLES = ("family_by_scene", "all_steps_by_scene", "risk_set", "risk_set_by_scene")
 _MOST_RISK_ROWS = 2**20

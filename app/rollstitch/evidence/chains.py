@@ -4,8 +4,8 @@ import numpy as np
 
 from rollstitch.evidence.schema import Candidates, Chains
 from rollstitch.evidence.vectors import among, column_of
-from rollstitch.records.arrays import Array
 from rollstitch.records.endings import CUT_SHORT
+from rollstitch.wire.arrays import Array
 
 _ENDINGS = np.array(["masked", "quarantined", "truncated", "finished"], object)
 

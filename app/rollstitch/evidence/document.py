@@ -11,11 +11,11 @@ from typing import Any, Self
 import orjson
 from pydantic import TypeAdapter, ValidationError
 
+from rollstitch.errors import Conflict, Invalid
 from rollstitch.evidence.canonical import canonical
 from rollstitch.evidence.integrity import check_strata, refuse
 from rollstitch.evidence.schema import EvidenceBody, EvidenceDocument, Stratum
-from rollstitch.records.errors import Conflict, Invalid
-from rollstitch.records.parsing import Unreadable, parse_json
+from rollstitch.wire.parsing import Unreadable, parse_json
 
 _IDENTITY = attrgetter("identity")
 _MOST_FAULTS_READ = 1000  # reading one makes objects of them all

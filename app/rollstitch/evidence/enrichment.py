@@ -9,12 +9,13 @@ from typing import Any, NoReturn
 
 import orjson
 
+from rollstitch.errors import Conflict, Invalid, TooLarge, shown
 from rollstitch.evidence import requests, schema
 from rollstitch.evidence.canonical import standard
 from rollstitch.evidence.document import Evidence
 from rollstitch.evidence.reading import scene_id
 from rollstitch.evidence.schema import MOST_CHARACTERS, QUALIFIERS, Grains, Stratum, from_cells, length, parts
-from rollstitch.records.errors import Conflict, Invalid, TooLarge, shown, validated
+from rollstitch.records.validation import validated
 
 Key = tuple[Any, ...]
 Match = tuple[Any, Any, str | None]  # a target, the row that joins it, and the row's attributes as JSON

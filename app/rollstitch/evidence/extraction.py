@@ -14,9 +14,9 @@ from rollstitch.evidence.reading import Reading, Record
 from rollstitch.evidence.requests import Extraction
 from rollstitch.evidence.schema import from_cells
 from rollstitch.evidence.vectors import among, column_of, counts, least
-from rollstitch.records.arrays import Array
-from rollstitch.records.errors import validated
 from rollstitch.records.replies import PublicRecord
+from rollstitch.records.validation import validated
+from rollstitch.wire.arrays import Array
 
 _BATCH = 256  # records; they stay in the processor's cache while their columns are read
 

@@ -6,10 +6,10 @@ from itertools import chain
 from types import MappingProxyType
 from typing import Any
 
+from rollstitch.errors import Invalid, TooLarge, shown
 from rollstitch.evidence.canonical import cell_types
 from rollstitch.evidence.document import Evidence
 from rollstitch.evidence.schema import MOST_CHARACTERS, QUALIFIERS, REFERENCES, Criteria, Grains, Stratum, length, parts
-from rollstitch.records.errors import Invalid, TooLarge, shown
 
 STORED_TABLES = ("strata", *Grains.__annotations__)
 _OWN_IDS = {"states": "state_id", "candidates": "candidate_id", "chains": "chain_id"}

@@ -10,11 +10,11 @@ from typing import Any
 
 import orjson
 
+from rollstitch.errors import Invalid, shown
 from rollstitch.evidence.analysis import COMPUTED_TABLES, tables
 from rollstitch.evidence.document import Evidence
 from rollstitch.evidence.flat import STORED_TABLES, Table, flat_table, sendable
 from rollstitch.evidence.requests import TableExport
-from rollstitch.records.errors import Invalid, shown
 
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _SQL_TYPES = {str: "VARCHAR", int: "BIGINT", float: "DOUBLE", bool: "BOOLEAN"}

@@ -5,10 +5,10 @@ from typing import NoReturn
 
 import numpy as np
 
+from rollstitch.errors import Invalid
 from rollstitch.evidence.schema import REFERENCES, Stratum, length, parts
 from rollstitch.evidence.vectors import among, counts, least, numbers
-from rollstitch.records.arrays import Array
-from rollstitch.records.errors import Invalid
+from rollstitch.wire.arrays import Array
 
 _KEYS = {
     "scenes": ("scene_id",),

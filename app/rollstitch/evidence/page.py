@@ -11,7 +11,7 @@ from rollstitch.evidence.document import Evidence
 from rollstitch.evidence.plots import Bar, bars, risk_columns, text
 from rollstitch.evidence.requests import Tabulation
 from rollstitch.evidence.schema import Grains, Stratum, length, parts
-from rollstitch.records.errors import validated
+from rollstitch.records.validation import validated
 
 _MOST_BARS = 16
 _STYLE = """

@@ -11,8 +11,8 @@ import orjson
 
 from rollstitch.evidence.schema import LARGEST_COUNT
 from rollstitch.evidence.vectors import among, counts, numbers
-from rollstitch.records.arrays import Array
 from rollstitch.records.replies import PublicRecord
+from rollstitch.wire.arrays import Array
 
 Rows = Sequence[Sequence[Any]]
 _NOTHING: Mapping[str, Any] = {}

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema
 
+from rollstitch.errors import Invalid
 from rollstitch.evidence.document import Evidence
 from rollstitch.evidence.schema import Count
-from rollstitch.records.errors import Invalid
 from rollstitch.records.fields import Id, JsonObject, Label, Listed, StrictModel
 
 Name = Annotated[Label, Field(min_length=1)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstitch.records.arrays import Array
+from rollstitch.wire.arrays import Array
 
 
 def counts(column: Sequence[int | None]) -> Array:

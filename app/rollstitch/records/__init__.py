@@ -1,1 +1,1 @@
-"""What crosses the wire or lies in the store: records, arrays, the token tree and trajectories."""
+"""What users send and get: captures, requests, trajectories and other replies."""

@@ -7,16 +7,17 @@ from typing import Annotated, Any, Literal, NotRequired, Self
 from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, model_validator, with_config
 from typing_extensions import TypedDict
 
-from rollstitch.records import arrays
-from rollstitch.records.arrays import Array, TokenIds
+from rollstitch.errors import Invalid
 from rollstitch.records.carrier import Heads, SamplingMask
-from rollstitch.records.errors import Invalid, validated
+from rollstitch.records.experts import RoutedExperts
 from rollstitch.records.fields import FEW_FIELDS, STRICT, Id, JsonObject, Label, Listed, Natural, StrictModel, is_id
-from rollstitch.records.parsing import Unreadable
 from rollstitch.records.plausibility import HIGHEST_LOGPROB as HIGHEST_LOGPROB
 from rollstitch.records.plausibility import check_heads, check_sampling_sets
-from rollstitch.records.routes import RoutedExperts
 from rollstitch.records.sampling import Sampling
+from rollstitch.records.validation import validated
+from rollstitch.wire import arrays
+from rollstitch.wire.arrays import Array, TokenIds
+from rollstitch.wire.parsing import Unreadable
 
 ENGINE_SENTINEL = -9999.0
 LogprobsMode = Literal["raw", "processed", "constrained"]  # the last is raw, but renormalised under a grammar

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
-from rollstitch.records import arrays
-from rollstitch.records.arrays import Array, Float32Array, Int32Array
-from rollstitch.records.errors import shown
+from rollstitch.errors import shown
+from rollstitch.wire import arrays
+from rollstitch.wire.arrays import Array, Float32Array, Int32Array
 
 CARRIER_FIELDS = ("top_logprobs", "sampling_mask")
 

@@ -14,7 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from rollstitch.records.errors import ID_CURE, Invalid, shown
+from rollstitch.errors import Invalid, shown
+from rollstitch.records.validation import ID_CURE
 
 ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,199}$"
 _ID = re.compile(ID_PATTERN)

@@ -5,8 +5,8 @@ Raises ``ValueError`` with a message that names the field.
 
 import numpy as np
 
-from rollstitch.records.arrays import Array
 from rollstitch.records.carrier import Carrier
+from rollstitch.wire.arrays import Array
 
 HIGHEST_LOGPROB = 1e-3
 # Engines that keep logprobs in bfloat16 round each by up to 0.4%.

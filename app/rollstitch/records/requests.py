@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator, with_config
 from typing_extensions import TypedDict
 
-from rollstitch.records import arrays
 from rollstitch.records.fields import FEW_FIELDS, STRICT, Id, JsonObject, Label, Listed, Natural, StrictModel
+from rollstitch.wire import arrays
 
 Mode = Literal["single", "terminal", "forest", "per_request"]
 OptionalField = Literal["top_logprobs", "sampling_mask", "routed_experts", "weight_versions"]

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from rollstitch.records.arrays import BoolArray, Float32Array, Int32Array, RoutesArray
+from rollstitch.errors import Invalid
 from rollstitch.records.carrier import Carrier
 from rollstitch.records.endings import Ending
-from rollstitch.records.errors import Invalid
 from rollstitch.records.requests import ONE_CHAIN_MODES, Mode
+from rollstitch.wire.arrays import BoolArray, Float32Array, Int32Array, RoutesArray
 
 Disposition = Literal[
     "missing", "cancelled", "side_call", "empty", "abandoned_retry", "quarantined", "trained", "not_selected"
@@ -128,7 +128,7 @@ class Trajectory:
     @cached_property
     def response(self) -> dict[str, Any]:
         """The OpenAI Responses object. Its arrays are views of the sample's, so it costs no more memory."""
-        from rollstitch.records.response import response_of
+        from rollstitch.assembly.response import response_of
 
         if self.mode not in ONE_CHAIN_MODES:
             raise Invalid(

@@ -1,6 +1,6 @@
 """Sheds load: past a number of queued jobs, or of buffered bytes, a request gets 429 and comes back later."""
 
-from rollstitch.records.errors import error_for
+from rollstitch.errors import error_for
 from rollstitch.service.service import Service
 
 

@@ -13,13 +13,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 
-from rollstitch.records.errors import error_for
-from rollstitch.server import health_routes, openapi
-from rollstitch.server.access import Access
+from rollstitch.errors import error_for
+from rollstitch.server import openapi
 from rollstitch.server.admission import Admission
-from rollstitch.server.page_routes import page_files
-from rollstitch.server.push_socket import push_socket
-from rollstitch.server.routing import problem
+from rollstitch.server.http.access import Access
+from rollstitch.server.http.routing import problem
+from rollstitch.server.routes import health as health_routes
+from rollstitch.server.routes.page import page_files
+from rollstitch.server.routes.push_socket import push_socket
 from rollstitch.server.settings import MIB, Settings
 from rollstitch.server.table import ROUTES
 from rollstitch.service.lane import ROUNDS_AT_ONCE

@@ -6,7 +6,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from rollstitch.records.errors import Invalid
+from rollstitch.errors import Invalid
 
 _BACKLOG = 4096
 

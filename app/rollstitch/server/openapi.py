@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 
 from rollstitch.records.fields import DEFAULT_RUN, ID_PATTERN
 from rollstitch.records.replies import IngestReport, Problem
-from rollstitch.records.wire import MSGPACK, NDJSON
-from rollstitch.server.routing import PROBLEM_TYPE, Route
+from rollstitch.server.http.routing import PROBLEM_TYPE, Route
 from rollstitch.server.table import ROUTES
+from rollstitch.wire.encoding import MSGPACK, NDJSON
 
 Schema = dict[str, Any]
 _SCHEMAS = "#/components/schemas/"

@@ -6,11 +6,11 @@ from types import FrameType
 import orjson
 from fastapi import FastAPI
 
-from rollstitch.records.errors import Invalid, validated
+from rollstitch.errors import Invalid
 from rollstitch.records.requests import Facts
-from rollstitch.records.wire import LARGEST_SOCKET_MESSAGE
-from rollstitch.server.access import Access
+from rollstitch.records.validation import validated
 from rollstitch.server.app import create_app
+from rollstitch.server.http.access import Access
 from rollstitch.server.listening import AnnouncingServer, listen, url_of
 from rollstitch.server.logs import log_as_json
 from rollstitch.server.settings import Settings
@@ -20,6 +20,7 @@ from rollstitch.service.seal import Sealer
 from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import UnusableStore
 from rollstitch.text.tokenizer import Tokenizer
+from rollstitch.wire.encoding import LARGEST_SOCKET_MESSAGE
 
 _GRACE_SECONDS = 25
 logger = logging.getLogger(__name__)

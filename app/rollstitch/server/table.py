@@ -1,19 +1,7 @@
 """Every route, the busiest first, because the router tries them in order."""
 
-from rollstitch.server import (
-    chat_routes,
-    completion_routes,
-    evidence_routes,
-    health_routes,
-    page_routes,
-    rollout_routes,
-)
+from rollstitch.chat import routes as chat
+from rollstitch.evidence import routes as evidence
+from rollstitch.server.routes import completions, health, page, rollouts
 
-ROUTES = [
-    *rollout_routes.routes,
-    *completion_routes.routes,
-    *chat_routes.routes,
-    *evidence_routes.routes,
-    *page_routes.routes,
-    *health_routes.routes,
-]
+ROUTES = [*rollouts.routes, *completions.routes, *chat.routes, *evidence.routes, *page.routes, *health.routes]

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rollstitch.records.errors import Invalid, shown
+from rollstitch.errors import Invalid, shown
+from rollstitch.ledger.head import Head, label
 from rollstitch.records.replies import RolloutPage
 from rollstitch.records.requests import Listing, Selection
-from rollstitch.service.head import Head, label
 from rollstitch.service.public import summary_of
 from rollstitch.store.protocol import Found, Key, Scan, Store
 

@@ -10,17 +10,17 @@ from functools import partial
 from typing import Any
 
 from rollstitch.assembly.deliver import Masked, samples_of, trajectory_of
+from rollstitch.assembly.response import with_response
 from rollstitch.assembly.verdict import Verdict
+from rollstitch.errors import Gone
 from rollstitch.records.carrier import CARRIER_FIELDS
-from rollstitch.records.errors import Gone
 from rollstitch.records.requests import Estimator
-from rollstitch.records.response import with_response
 from rollstitch.records.trajectory import MaskReason, Sample, Trajectory
-from rollstitch.records.wire import LazyList, LazyMap, field_by_field
 from rollstitch.service.groups import Member, require_whole_groups
 from rollstitch.service.seal import Snapshot
 from rollstitch.store.protocol import Key, LogPlaces, Seen, Store
 from rollstitch.training.advantages import advantages, group_key
+from rollstitch.wire.encoding import LazyList, LazyMap, field_by_field
 
 KEPT_BYTES = 64 * 2**20
 _WRITTEN_WHOLE_BYTES = 2 * 2**20

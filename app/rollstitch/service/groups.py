@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rollstitch.records.errors import Invalid, shown
+from rollstitch.errors import Invalid, shown
 from rollstitch.training.advantages import GroupKey
 
 

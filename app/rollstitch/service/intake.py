@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
+from rollstitch.errors import Invalid, RollstitchError
 from rollstitch.records.capture import BadRecord, Capture, Event, Record, bad_record, read_record
-from rollstitch.records.errors import Invalid, RollstitchError
-from rollstitch.records.framing import Framer
 from rollstitch.records.replies import IngestReport, Rejection
 from rollstitch.service import steps
 from rollstitch.service.lane import Lane, Steps
@@ -15,6 +14,7 @@ from rollstitch.service.limits import Limits
 from rollstitch.service.meters import Meters
 from rollstitch.service.workers import Workers
 from rollstitch.store.protocol import Key
+from rollstitch.wire.framing import Framer
 
 _DECODED_IN_THE_LANE = 2**20  # bytes; more would hold up other requests' commits
 _FRAMED_AT_ONCE = 2**17  # bytes, so that a stream of rubbish is given up before it is all decoded

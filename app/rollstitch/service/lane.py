@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
-from rollstitch.records.errors import RollstitchError, Unavailable
+from rollstitch.errors import RollstitchError, Unavailable
 from rollstitch.service.cache import RolloutCache
 from rollstitch.service.rollout import Rollout
 from rollstitch.store.protocol import Change, Key, Store

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rollstitch.assembly.verdict import Verdict
+from rollstitch.errors import TooLarge
+from rollstitch.ledger.ledger import Ledger
 from rollstitch.records.capture import Capture, Event, Record
-from rollstitch.records.errors import TooLarge
-from rollstitch.records.ledger import Ledger
 
 _ENTRIES_A_CALL = 4  # begin, refusal, capture and cancel
 

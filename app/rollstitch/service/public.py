@@ -4,13 +4,13 @@ from typing import Any
 
 from rollstitch.assembly.reasons import reason
 from rollstitch.assembly.verdict import Verdict, judge
-from rollstitch.records import log
-from rollstitch.records.ledger import Ledger
+from rollstitch.ledger import log
+from rollstitch.ledger.head import Head
+from rollstitch.ledger.ledger import Ledger
+from rollstitch.ledger.tree import digest_text, extend_digest
 from rollstitch.records.replies import CallRecord, PublicRecord, Refusal, Summary
 from rollstitch.records.requests import Facts
 from rollstitch.records.trajectory import Break, CallOutcome, MaskReason, Metrics
-from rollstitch.records.tree import digest_text, extend_digest
-from rollstitch.service.head import Head
 from rollstitch.service.rollout import Rollout
 from rollstitch.store.protocol import Key
 

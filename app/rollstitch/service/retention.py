@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from rollstitch.records.errors import RollstitchError
+from rollstitch.errors import RollstitchError
 from rollstitch.service.service import Service
 
 logger = logging.getLogger(__name__)

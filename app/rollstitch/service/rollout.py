@@ -2,9 +2,9 @@
 
 import time
 
-from rollstitch.records.errors import Gone, NotFound
-from rollstitch.records.ledger import Ledger
-from rollstitch.service.head import Head
+from rollstitch.errors import Gone, NotFound
+from rollstitch.ledger.head import Head
+from rollstitch.ledger.ledger import Ledger
 from rollstitch.store.protocol import Change, Key, Seen, Stored
 
 _OVERHEAD = 3000  # bytes of Python objects in an empty rollout, for the cache's account

@@ -8,11 +8,11 @@ from typing import Any
 from rollstitch.assembly.deliver import Identity
 from rollstitch.assembly.exclusion import Decode, check_searchable, combined, excluded_calls
 from rollstitch.assembly.verdict import Verdict, is_waiting, judge, refusal
-from rollstitch.records.errors import Conflict, RollstitchError
+from rollstitch.errors import Conflict, RollstitchError
+from rollstitch.ledger.head import Head, overridden
 from rollstitch.records.replies import PublicRecord
 from rollstitch.records.requests import FIXED_FACTS, Exclude, Facts, Sealing, View, stated_facts
 from rollstitch.records.trajectory import MaskReason
-from rollstitch.service.head import Head, overridden
 from rollstitch.service.limits import Limits
 from rollstitch.service.public import details_of, note_verdict, public_record, publish
 from rollstitch.service.rollout import Rollout

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from rollstitch.records.errors import RollstitchError, Unavailable, error_for
+from rollstitch.errors import RollstitchError, Unavailable, error_for
+from rollstitch.ledger.head import Head
 from rollstitch.records.replies import Opened, PublicRecord, Run, Runs
 from rollstitch.records.requests import (
     BatchRequest,
@@ -27,7 +28,6 @@ from rollstitch.service import steps
 from rollstitch.service.catalog import pages, scan_for
 from rollstitch.service.delivery import Delivery
 from rollstitch.service.groups import Member, require_whole_groups
-from rollstitch.service.head import Head
 from rollstitch.service.intake import Intake
 from rollstitch.service.lane import Lane
 from rollstitch.service.meters import Meters

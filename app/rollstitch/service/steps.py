@@ -2,16 +2,16 @@
 
 import time
 
-from rollstitch.records.arrays import LARGEST_ID
+from rollstitch.errors import Conflict, Invalid, RollstitchError
+from rollstitch.ledger.head import Head, overridden
+from rollstitch.ledger.log import Note
 from rollstitch.records.capture import BadRecord, Record
-from rollstitch.records.errors import Conflict, Invalid, RollstitchError
-from rollstitch.records.log import Note
 from rollstitch.records.replies import Opened
 from rollstitch.records.requests import Opening, Retirement, stated_facts
-from rollstitch.service.head import Head, overridden
 from rollstitch.service.limits import Limits
 from rollstitch.service.public import publish
 from rollstitch.service.rollout import Rollout
+from rollstitch.wire.arrays import LARGEST_ID
 
 
 def open_rollout(opening: Opening, rollout: Rollout) -> Opened:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rollstitch.records.errors import Invalid, shown
-from rollstitch.records.export import capture_record, event_record
-from rollstitch.records.ledger import Ledger
-from rollstitch.records.log import Call, Corrupt, Note, Payload
+from rollstitch.errors import Invalid, shown
+from rollstitch.ledger.export import capture_record, event_record
+from rollstitch.ledger.ledger import Ledger
+from rollstitch.ledger.log import Call, Corrupt, Note, Payload
 from rollstitch.records.requests import CaptureQuery
 from rollstitch.service.limits import Limits
 from rollstitch.service.rollout import Rollout

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from rollstitch.records.errors import Unavailable
-from rollstitch.records.log import Row
+from rollstitch.errors import Unavailable
+from rollstitch.ledger.log import Row
 
 FORMAT_VERSION = 2  # rows of format 1 are valid as they are, so opening such a store only raises its number
 ACTIVITY_MINUTES = 24 * 60  # how far back a store keeps its activity, at least

@@ -5,10 +5,10 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from rollstitch.records.arrays import without_infinity
 from rollstitch.records.carrier import Carrier
 from rollstitch.records.replies import Alternative, CallText, ShownToken
 from rollstitch.text.breaks import PART_OF_A_CHARACTER
+from rollstitch.wire.arrays import without_infinity
 
 MOST_CONTEXT, MOST_GENERATED, MOST_ALTERNATIVES = 2048, 8192, 20
 _LONGEST_CHARACTER = 4  # tokens

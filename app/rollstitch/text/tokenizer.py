@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from rollstitch.records.arrays import Array
-from rollstitch.records.errors import Invalid
+from rollstitch.errors import Invalid
+from rollstitch.wire.arrays import Array
 
 _FILE = "tokenizer.json"
 # Some control tokens, such as Qwen's <think>, are added without being marked special.

@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from rollstitch.records.errors import Invalid
+from rollstitch.errors import Invalid
 from rollstitch.records.media import sorted_spans
 from rollstitch.records.requests import Estimator
 from rollstitch.records.trajectory import Trajectory

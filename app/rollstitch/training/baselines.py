@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-from rollstitch.records.errors import Invalid, shown
+from rollstitch.errors import Invalid, shown
 from rollstitch.training import columns
 from rollstitch.training.selection import Row
 

@@ -6,13 +6,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from rollstitch.records.arrays import FLOAT32, INT32, Array
-from rollstitch.records.errors import Invalid
+from rollstitch.errors import Invalid
 from rollstitch.records.trajectory import Sample, Trajectory
 from rollstitch.training import columns
 from rollstitch.training.packing import pack
 from rollstitch.training.scoring import Trainer, check_scoring
 from rollstitch.training.selection import LeftOut, Limits, Row, select
+from rollstitch.wire.arrays import FLOAT32, INT32, Array
 
 _OWN_LOOP = Trainer("the training loop")
 _PER_TOKEN = {

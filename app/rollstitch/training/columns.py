@@ -5,10 +5,10 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from rollstitch.records.arrays import FLOAT32, INT32, Array
+from rollstitch.errors import Invalid
 from rollstitch.records.carrier import Carrier
-from rollstitch.records.errors import Invalid
 from rollstitch.training.selection import Row
+from rollstitch.wire.arrays import FLOAT32, INT32, Array
 
 Score = Literal["reward", "advantage"]
 Value = TypeVar("Value")

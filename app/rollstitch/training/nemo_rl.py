@@ -9,14 +9,14 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from rollstitch.records.arrays import Array
-from rollstitch.records.response import response_of
+from rollstitch.assembly.response import response_of
 from rollstitch.records.trajectory import Trajectory, Turn
 from rollstitch.training import columns
 from rollstitch.training.advantages import GroupKey, group_keys
 from rollstitch.training.baselines import Baseline, rewards_for, wrong_baseline
 from rollstitch.training.scoring import Trainer, check_scoring
 from rollstitch.training.selection import Layout, Limits, Row, select
+from rollstitch.wire.arrays import Array
 
 _NEMO_RL = Trainer("NeMo RL", to_recompute=None)
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rollstitch.records.errors import Invalid, shown
+from rollstitch.errors import Invalid, shown
 from rollstitch.records.sampling import NO_PENALTY, NO_TRUNCATION
 from rollstitch.records.trajectory import Sample, Turn
 from rollstitch.training.selection import Row

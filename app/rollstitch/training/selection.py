@@ -6,9 +6,9 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from rollstitch.records.arrays import FLOAT32, INT32
-from rollstitch.records.errors import Invalid, shown
+from rollstitch.errors import Invalid, shown
 from rollstitch.records.trajectory import Sample, Trajectory
+from rollstitch.wire.arrays import FLOAT32, INT32
 
 TooLong = Literal["error", "leave_out"]
 

@@ -13,14 +13,14 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from rollstitch.records.arrays import INT32
-from rollstitch.records.errors import Invalid
+from rollstitch.errors import Invalid
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.training import columns
 from rollstitch.training.advantages import GroupKey, advantages, group_keys
 from rollstitch.training.baselines import Baseline, rewards_for
 from rollstitch.training.scoring import Trainer, check_scoring
 from rollstitch.training.selection import Layout, Limits, Row, Selection, placeholder, select
+from rollstitch.wire.arrays import INT32
 
 _SLIME = Trainer("slime", to_replay_sets="pass replay=True and, as top_p=, a --rollout-top-p below 1")
 _TURN_OFF = 'run slime with --disable-rewards-normalization, and pass baseline="none"'

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from rollstitch.records.errors import Invalid
+from rollstitch.errors import Invalid
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.training.advantages import GroupKey, group_keys
 from rollstitch.training.baselines import wrong_baseline

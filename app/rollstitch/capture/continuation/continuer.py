@@ -15,7 +15,7 @@ from rollstitch.capture.continuation.plan import Plan
 from rollstitch.capture.continuation.renderer import TOKEN_ROUTES, Renderer, TokenRoutes
 from rollstitch.capture.engines.sampling import max_tokens_in
 from rollstitch.capture.recorder import Clients, cannot_record, log
-from rollstitch.records.errors import RollstitchError, Unavailable
+from rollstitch.errors import RollstitchError, Unavailable
 
 Json = dict[str, Any]
 

@@ -15,9 +15,9 @@ from rollstitch.capture.continuation.fingerprint import VERSION, digest
 from rollstitch.capture.continuation.outcomes import NotContinued, Outcome
 from rollstitch.capture.recorder import Clients
 from rollstitch.client.asynchronous import CapturePage
-from rollstitch.records.arrays import Array
+from rollstitch.errors import RollstitchError
 from rollstitch.records.capture import Capture, Event
-from rollstitch.records.errors import RollstitchError
+from rollstitch.wire.arrays import Array
 
 METADATA_KEY = "continuation"
 _CACHED_CALLS = 100_000

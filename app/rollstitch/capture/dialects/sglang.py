@@ -14,7 +14,7 @@ from rollstitch.capture.dialects.dialect import (
     unasked,
 )
 from rollstitch.capture.settings import CaptureSettings
-from rollstitch.records.errors import validated
+from rollstitch.records.validation import validated
 
 _LOGPROB_FIELDS = ["input_token_logprobs", "output_token_logprobs", "output_token_logprobs_length"]
 _TOP_FIELDS = ["input_top_logprobs", "output_top_logprobs"]

@@ -22,7 +22,8 @@ from rollstitch.capture.dialects.dialect import (
     unasked,
 )
 from rollstitch.capture.settings import CaptureSettings
-from rollstitch.records.errors import Invalid, validated
+from rollstitch.errors import Invalid
+from rollstitch.records.validation import validated
 
 _EVERY_TOKEN = -1  # as a number of top logprobs
 

@@ -2,7 +2,7 @@
 
 import re
 
-from rollstitch.records.errors import Invalid, RollstitchError
+from rollstitch.errors import Invalid, RollstitchError
 
 _OUTGREW_CONTEXT = re.compile(
     r"model's (maximum )?context length|longer than the maximum model length|exceeds the maximum allowed length"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollstitch.records.items import Item, response_items
+from rollstitch.assembly.items import Item, response_items
 
 
 @dataclass(slots=True)

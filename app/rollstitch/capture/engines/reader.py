@@ -12,11 +12,12 @@ from rollstitch.capture.engines.sampling import merged
 from rollstitch.capture.engines.sglang import SglangReply
 from rollstitch.capture.engines.sse import DONE, EventSplitter
 from rollstitch.capture.engines.vllm import VllmReply
+from rollstitch.errors import Invalid, shown
 from rollstitch.records.capture import Capture
 from rollstitch.records.endings import ending_of_reply
-from rollstitch.records.errors import Invalid, shown, validated
-from rollstitch.records.parsing import Unreadable, parse_json
 from rollstitch.records.sampling import Sampling
+from rollstitch.records.validation import validated
+from rollstitch.wire.parsing import Unreadable, parse_json
 
 Engine = Literal["vllm", "sglang", "llama.cpp"]
 _REPLIES: dict[str, type[Reply]] = {"vllm": VllmReply, "sglang": SglangReply, "llama.cpp": LlamaCppReply}

@@ -8,8 +8,8 @@ import numpy as np
 import orjson
 
 from rollstitch.capture.engines.errors import Uncapturable
-from rollstitch.records import arrays
-from rollstitch.records.arrays import Array
+from rollstitch.wire import arrays
+from rollstitch.wire.arrays import Array
 
 _ID_PREFIX = "token_id:"
 

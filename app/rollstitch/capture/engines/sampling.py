@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from rollstitch.records.arrays import LARGEST_ID
 from rollstitch.records.sampling import NO_PENALTY, NO_TRUNCATION
+from rollstitch.wire.arrays import LARGEST_ID
 
 Json = dict[str, Any]
 SETTINGS = ("temperature", *NO_TRUNCATION, *NO_PENALTY)

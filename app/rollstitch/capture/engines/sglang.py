@@ -13,7 +13,7 @@ from rollstitch.capture.engines.grammar import ToolUse, states_grammar
 from rollstitch.capture.engines.reply import WHOLE_REPLY, Choice, Cures, Json, Reply
 from rollstitch.capture.engines.rows import Rows
 from rollstitch.capture.engines.sampling import sampling_in, those_set
-from rollstitch.records.arrays import Array
+from rollstitch.wire.arrays import Array
 
 _SHAPE = "give route_shape as the model's [num_hidden_layers, num_experts_per_tok]"
 _LOGPROB, _ID = 0, 1  # places in a triple; the third is the token's text

@@ -11,8 +11,8 @@ from rollstitch.capture.engines.grammar import ToolUse, states_grammar
 from rollstitch.capture.engines.media import placeholders_in
 from rollstitch.capture.engines.reply import Choice, Cures, Json, Reply
 from rollstitch.capture.engines.sampling import sampling_in, those_set
-from rollstitch.records.arrays import Array
 from rollstitch.records.sampling import NO_TRUNCATION
+from rollstitch.wire.arrays import Array
 
 _IDS = "set return_token_ids: true"
 _LOGITS = "start vLLM with --logprobs-mode raw_logprobs or processed_logprobs"

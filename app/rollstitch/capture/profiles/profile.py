@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rollstitch.capture.engines.grammar import ToolUse
-from rollstitch.records.errors import error_for
+from rollstitch.errors import error_for
 
 Json = dict[str, Any]
 Mode = Literal["raw", "processed", "logits"]

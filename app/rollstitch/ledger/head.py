@@ -1,0 +1,145 @@
+"""A rollout's head: the little that changes. Its field order is the stored format."""
+
+import time
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
+from typing import Any
+
+import orjson
+
+from rollstitch.errors import Conflict, shown
+from rollstitch.ledger import log
+from rollstitch.records.endings import Ending
+from rollstitch.records.requests import FIXED_FACTS, ONE_CHAIN_MODES, Mode, OptionalField, State, View
+from rollstitch.records.trajectory import Metrics
+from rollstitch.records.validation import validated
+from rollstitch.store.protocol import Filing
+
+TOUCH_SECONDS = 1.0
+_LASTING_FACTS: tuple[str, ...] = ("group_id", "task_id")
+_TERMINAL_FACTS = ("terminal_call_id", "terminal_response_id")
+
+
+@dataclass(slots=True)
+class Head:
+    attempt: int
+    opened: int  # epoch microseconds
+    state: State = "open"
+    facts: dict[str, Any] = field(default_factory=dict)
+    snapshot_id: str | None = None
+    version: int = 0
+    sealed_at: float | None = None
+    retired_at: float | None = None
+    # The first seal's view, the calls that its filter excluded, and its verdict.
+    mode: Mode | None = None
+    require: list[OptionalField] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
+    mask_codes: list[str] = field(default_factory=list)
+    metrics: list[Any] | None = None
+    late_reasons: list[list[Any]] = field(default_factory=list)  # found only when the samples were built
+    damaged: bool = False  # it, or the public record, failed its checksum
+    ending: Ending | None = None
+    touched: float = 0.0  # when a record last arrived, to within `TOUCH_SECONDS`
+    sealed_keys: list[str] = field(default_factory=list)  # of the metadata that seals added
+
+    @classmethod
+    def read(cls, stored: bytes) -> "Head":
+        try:
+            return cls(*log.verified(stored))
+        except log.Corrupt:
+            return cls(0, time.time_ns() // 1000, damaged=True, mask_codes=["store_corrupt"])
+
+    @property
+    def view(self) -> View:
+        return View(mode=self.mode or "single", format="samples", require=self.require)
+
+    def view_for(self, asked: View) -> View:
+        """What a reader leaves unsaid is as the first seal had it."""
+        if self.mode is None or (self.mode == "single" and not self.require):
+            return asked
+        said = {name: getattr(asked, name) for name in asked.model_fields_set & View.model_fields.keys()}
+        view = {"mode": self.mode, "require": self.require} | said
+        return validated(View, {"format": "response" if view["mode"] in ONE_CHAIN_MODES else "samples"} | view)
+
+    @property
+    def last_active(self) -> float:
+        """No earlier than its last record, its seal and its retirement."""
+        return max(self.opened / 1e6, self.touched, self.sealed_at or 0, self.retired_at or 0) + (
+            TOUCH_SECONDS if self.state == "open" else 0
+        )
+
+    def lasting_labels(self) -> dict[str, Any]:
+        """What the next attempt inherits. The metadata that a seal added is about this attempt alone."""
+        labels = {name: value for name, value in self.facts.items() if name in _LASTING_FACTS}
+        sealed = set(self.sealed_keys)
+        metadata = {key: value for key, value in self.facts.get("metadata", {}).items() if key not in sealed}
+        return labels | {"metadata": metadata} if metadata else labels
+
+    def note_sealed_keys(self, facts: dict[str, Any]) -> None:
+        self.sealed_keys += sorted(facts.get("metadata", {}).keys() - self.facts.get("metadata", {}).keys())
+
+    def standing(self) -> dict[str, int]:
+        """What the rollout adds to its run's totals."""
+        if self.metrics is None:
+            return {"open": 1}
+        metrics = Metrics(*self.metrics)
+        return {
+            "sealed": 1,
+            "retired": self.state == "retired",
+            "masked": bool(self.mask_codes),
+            "tokens_sealed": metrics.generated_tokens_captured,
+            "tokens_delivered": metrics.generated_tokens_delivered,
+            **{f"reason:{code}": 1 for code in self.mask_codes},
+        }
+
+    def filing(self) -> Filing:
+        labels = [label("state", self.state), *(label("mask_reason", code) for code in self.mask_codes)]
+        labels += [label(name, self.facts[name]) for name in ("group_id", "task_id") if name in self.facts]
+        if self.state != "open":
+            labels.append(label("masked", bool(self.mask_codes)))
+        return Filing(log.checksummed(_VALUES(self)), self.opened, labels)
+
+    def check_attempt(self, attempt: int | None) -> None:
+        if attempt not in (None, self.attempt) and not self.damaged:  # a damaged head has forgotten its attempt
+            cure = "stop this writer" if (attempt or 0) < self.attempt else "open the new attempt first"
+            raise Conflict(
+                "wrong_attempt", f"attempt is {attempt}, but the rollout is at attempt {self.attempt}; {cure}"
+            )
+
+    def facts_with(self, stated: dict[str, Any]) -> dict[str, Any]:
+        """The facts once ``stated`` is added. One may be added, but never changed."""
+        facts = dict(self.facts)
+        for name, value in stated.items():
+            if name == "metadata":
+                known = facts.get(name, {})
+                for key in value.keys() & known.keys():
+                    _require_same(f"metadata.{key[:80]}", value[key], known[key])
+                facts[name] = known | value | known  # the stored values stay, or a NaN would look like a change
+            elif name in facts or (name in FIXED_FACTS and self.state != "open"):
+                _require_same(name, value, facts.get(name))
+            else:
+                facts[name] = value
+        return facts
+
+
+_VALUES = attrgetter(*(each.name for each in fields(Head)))
+
+
+def overridden(facts: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
+    """``stated`` wins, and metadata by key. A terminal named in either way replaces one named in the other."""
+    if not stated.keys().isdisjoint(_TERMINAL_FACTS):
+        facts = {name: value for name, value in facts.items() if name not in _TERMINAL_FACTS}
+    if "metadata" in facts and "metadata" in stated:
+        stated = stated | {"metadata": facts["metadata"] | stated["metadata"]}
+    return facts | stated
+
+
+def label(name: str, value: object) -> str:
+    return f"{name}={orjson.dumps(value).decode()}"
+
+
+def _require_same(name: str, value: object, known: object) -> None:
+    # As JSON too, because a NaN in metadata is unequal to itself.
+    if value != known and orjson.dumps(value) != orjson.dumps(known):
+        was = "the first seal left it out" if known is None else f"it was already given as {shown(known)}"
+        raise Conflict("fact_conflict", f"{name} is {shown(value)}, but {was}; repeat the same facts, or use dry_run")

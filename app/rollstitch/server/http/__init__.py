@@ -1,0 +1,1 @@
+"""What every route shares: access, negotiation, and one request with its reply."""

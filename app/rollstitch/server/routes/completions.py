@@ -1,0 +1,115 @@
+"""Takes an engine's request and raw reply, and stores what they come to: captures, a cancel or a mask."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any
+
+import orjson
+import xxhash
+from pydantic import Field
+from starlette.responses import Response
+
+from rollstitch.capture.engines import Engine, ReplyReader, Uncapturable, events_of
+from rollstitch.capture.engines.errors import finish_reason_of_error
+from rollstitch.errors import Invalid
+from rollstitch.records.capture import LogprobsMode, Media
+from rollstitch.records.fields import FEW_FIELDS, AnyObject, Id, JsonObject, Label, Natural, StrictModel, is_id
+from rollstitch.records.replies import IngestReport
+from rollstitch.records.sampling import Sampling
+from rollstitch.records.validation import validated
+from rollstitch.server.http.access import PUSH
+from rollstitch.server.http.exchange import Exchange
+from rollstitch.server.http.routing import Routes
+from rollstitch.server.routes.rollouts import report_of
+from rollstitch.wire.arrays import TokenIds
+from rollstitch.wire.parsing import Unreadable
+
+routes = Routes()
+_NAMELESS_CALL = "unreadable-reply"
+
+
+class Completion(StrictModel):
+    """One call to an engine, as it crossed the wire."""
+
+    engine: Engine
+    request: AnyObject
+    response: Annotated[Any, Field(description="Parsed JSON, a list of parsed stream events, or the raw JSON or SSE.")]
+    model_call_id: Id | None = None
+    prompt_token_ids: TokenIds | None = None
+    route_shape: Annotated[list[Annotated[Natural, Field(ge=1)]], Field(min_length=2, max_length=2)] | None = None
+    media: Media | None = None
+    attempt: Natural | None = None
+    side_call: bool | None = None
+    parent_call_id: Id | None = None
+    source: Label | None = None
+    created_at: Annotated[float, Field(ge=0)] | None = None
+    logprobs_mode: LogprobsMode | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    sampling: Annotated[Sampling, FEW_FIELDS] | None = None
+    metadata: JsonObject | None = None
+
+
+@dataclass
+class CompletionReport(IngestReport):
+    model_call_ids: list[str] = field(default_factory=list)  # one for each choice that was read
+    cancelled: str | None = None  # the engine's error, if that was its reply
+
+
+@routes.add("POST", "/v1/rollouts/{rollout_id}/completions", PUSH, body=Completion, reply=CompletionReport)
+async def push_completion(exchange: Exchange) -> Response:
+    """Reads an engine's reply into one capture for each choice, and replies once they are durable.
+
+    A reply that gives no exact capture is refused, and masks the rollout unless the same call is then sent in a form
+    that does. An engine's error cancels the call, and any tokens that came before it are kept with the cancel.
+    """
+    rollout_id = exchange.key.rollout_id
+    try:
+        records, report = await exchange.read(partial(_records, rollout_id))
+    except Invalid as refusal:  # the body is malformed or too large, but the URL says which rollout has lost a call
+        call = {"rollout_id": rollout_id, "model_call_id": _NAMELESS_CALL, "attempt": None}
+        records, report = [Unreadable(refusal.detail, call, refusal.code)], CompletionReport()
+    intake = exchange.service.intake(exchange.run, rollout_id)
+    intake.report = report
+    await intake.store(lambda: records, is_large=len(records) > 1)
+    return report_of(exchange, intake)
+
+
+def _records(rollout_id: str, body: Any) -> tuple[list[Any], CompletionReport]:
+    stated = body if isinstance(body, dict) else {}
+    call = {"rollout_id": rollout_id, "model_call_id": _NAMELESS_CALL, "attempt": stated.get("attempt") or 0}
+    if is_named := is_id(stated.get("model_call_id")):
+        call["model_call_id"] = stated["model_call_id"]
+    try:
+        events = events_of(stated.get("response"))
+        if not is_named:
+            call["model_call_id"] = _id_of(events)
+        return _read(vars(validated(Completion, body)) | call, events)
+    except Invalid as refusal:
+        return [Unreadable(refusal.detail, call, refusal.code)], CompletionReport()
+
+
+def _read(fields: dict[str, Any], events: list[Any]) -> tuple[list[Any], CompletionReport]:
+    del fields["response"]
+    reader = ReplyReader(
+        **{name: fields.pop(name) for name in ("engine", "request", "prompt_token_ids", "route_shape")}
+    )
+    reader.add(events)
+    if reader.failure is None:
+        captures = reader.captures(**fields)
+        return captures, CompletionReport(model_call_ids=[capture["model_call_id"] for capture in captures])
+    # The agent may go on from what a stream gave it before the error.
+    captures = reader.cut_captures(**fields) if len(events) > 1 else []
+    reason = reader.failure.detail
+    cancel = {name: fields[name] for name in ("rollout_id", "attempt", "side_call", "created_at")}
+    cancel |= {"kind": "cancel", "reason": reason, "finish_reason": finish_reason_of_error(reason)}
+    call_ids = dict.fromkeys(each["model_call_id"] for each in (fields, *captures))
+    cancels = [cancel | {"model_call_id": call_id} for call_id in call_ids]
+    return cancels + captures, CompletionReport(cancelled=reason)
+
+
+def _id_of(events: list[Any]) -> str:
+    """The same for a reply in any encoding, so that a resend is a duplicate."""
+    try:
+        return "reply-" + xxhash.xxh3_128_hexdigest(orjson.dumps(events, option=orjson.OPT_SORT_KEYS))
+    except TypeError as error:
+        raise Uncapturable(f"response holds what no engine sends ({error}); pass it unchanged") from None

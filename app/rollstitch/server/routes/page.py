@@ -1,0 +1,81 @@
+"""The operator's page, and the two read-only routes that exist for it."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import FileResponse, RedirectResponse, Response
+from starlette.routing import Route
+
+from rollstitch.errors import NotFound
+from rollstitch.records.fields import Natural, StrictModel, checked_id
+from rollstitch.records.replies import CallText, RunStats
+from rollstitch.records.requests import CaptureQuery
+from rollstitch.server.http.access import READ
+from rollstitch.server.http.exchange import Exchange
+from rollstitch.server.http.routing import Routes
+from rollstitch.service.stats import run_stats
+from rollstitch.store.protocol import ACTIVITY_MINUTES
+from rollstitch.text.calls import call_text
+
+routes = Routes()
+_PAGE = Path(__file__).parents[1] / "ui"
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_HEADERS = {
+    # Model output is only ever set as text. If that slipped, this would still keep it from running or calling out.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+class StatsQuery(StrictModel):
+    minutes: Annotated[int, Field(ge=1, le=ACTIVITY_MINUTES)] = 60
+
+
+class TextQuery(StrictModel):
+    start: Natural = 0
+
+
+@routes.add("GET", "/v1/stats", READ, query=StatsQuery, reply=RunStats)
+async def get_stats(exchange: Exchange) -> Response:
+    """The run's totals, and its activity in each of the last minutes, over every server that shares the store."""
+    minutes = exchange.query(StatsQuery).minutes
+    return await exchange.stream(partial(run_stats, exchange.service.store, exchange.run, minutes))
+
+
+@routes.add("GET", "/v1/rollouts/{rollout_id}/calls/{model_call_id}/text", READ, query=TextQuery, reply=CallText)
+async def get_call_text(exchange: Exchange) -> Response:
+    """A call's prompt from `start`, and its generated tokens with their logprobs and heads, for people to read."""
+    call_id = checked_id("the URL's call id", exchange.request.path_params["model_call_id"])
+    start = exchange.query(TextQuery).start
+    _, records = await exchange.service.records(exchange.key, CaptureQuery(call_ids=[call_id], prompts="full"))
+
+    def in_words() -> CallText:
+        record = next((record for record in records if "kind" not in record), None)
+        if record is None:
+            raise NotFound(
+                "call_not_found", f"call {call_id} has no readable capture; the rollout's record lists its calls"
+            )
+        return call_text(record, start, exchange.tokenizer.decode if exchange.tokenizer else None)
+
+    return await exchange.stream(in_words)
+
+
+def page_files() -> list[Route]:
+    """They hold no data, so they need no token."""
+
+    async def send(path: Path, request: Request) -> Response:
+        return FileResponse(path, headers=_HEADERS, media_type=_TYPES[path.suffix])
+
+    async def to_the_page(request: Request) -> Response:
+        return RedirectResponse("../ui" if request.url.path.endswith("/ui/") else "ui")
+
+    return [
+        Route("/ui", partial(send, _PAGE / "index.html")),
+        *(Route(f"/ui/{path.name}", partial(send, path)) for path in _PAGE.iterdir() if path.suffix in (".css", ".js")),
+        *(Route(path, to_the_page) for path in ("/", "/ui/")),
+    ]

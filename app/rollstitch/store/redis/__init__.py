@@ -1,0 +1,1 @@
+"""The store on one Redis server or a cluster."""

@@ -1,0 +1,248 @@
+"""The Redis store, for one server or a cluster. Any number of replicas of the service may share it."""
+
+import time
+import uuid
+import zlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgpack
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
+
+from rollstitch.store.protocol import (
+    ACTIVITY_MINUTES,
+    FORMAT_VERSION,
+    Change,
+    Found,
+    Key,
+    LogPlaces,
+    Scan,
+    Seen,
+    Stored,
+    UnusableStore,
+    check_format,
+    joined_labels,
+)
+from rollstitch.store.redis import scripts
+from rollstitch.store.redis.connection import FAILURES, Command, RedisConnection
+from rollstitch.store.redis.durability import durability_faults
+
+SHARDS = 64  # part of the stored format
+# A hash tag for each equal range of slots. Plain shard numbers would give one node of 16 eight times another's load.
+_TAGS = {key_slot(b"%d" % tag) * SHARDS // REDIS_CLUSTER_HASH_SLOTS: tag for tag in reversed(range(1000))}
+_PREFIXES = [f"rollstitch:{{{_TAGS[shard]}}}:" for shard in range(SHARDS)]
+_META = "rollstitch:meta"
+_SCRIPT_BYTES = 32 * 2**20  # a script blocks its server, and all of its arguments must fit one buffer
+_MOST_LOOKED_AT = 2000  # by one script, in search of rare labels
+
+
+class _Part(NamedTuple):
+    """One rollout's share of a script call."""
+
+    prefix: str
+    keys: list[str]
+    arguments: list[Any]
+    size: int = 0
+    frees_memory: bool = False
+
+
+@dataclass(slots=True)
+class _Stamp:
+    """As this replica last saw it."""
+
+    key: str
+    id: bytes
+    commits: int
+
+
+def _prefix_of(key: Key) -> str:
+    return _PREFIXES[zlib.crc32(f"{key.run}/{key.rollout_id}".encode()) % SHARDS]
+
+
+def _table_and_log(prefix: str, key: Key) -> list[str]:
+    return [f"{prefix}table:{key.run}", f"{prefix}log:{key.run}/{key.rollout_id}"]
+
+
+class RedisStore:
+    def __init__(self, url: str, waive_durability: bool = False) -> None:
+        self._redis = RedisConnection(url)
+        try:
+            self.store_id = self._prepare(waive_durability)
+            self._stamps = {slot: self._stamp(f"{slot}stamp") for slot in set(map(self._slot_of, _PREFIXES))}
+        except FAILURES as error:
+            raise self._redis.unusable(error) from None
+
+    def _prepare(self, waive_durability: bool) -> str:
+        client, where = self._redis.client, self._redis.where
+        if not waive_durability and (faults := durability_faults(client)):
+            raise UnusableStore(
+                f"{where} could lose acknowledged records: {'; '.join(faults)}. "
+                "Change that, or accept the risk with --waive-durability"
+            )
+        version, store_id = client.eval(scripts.OPEN, 1, _META, FORMAT_VERSION, uuid.uuid4().hex)
+        check_format(int(version), where)
+        return str(store_id.decode())
+
+    def _slot_of(self, prefix: str) -> str:
+        """The prefix of all the keys that one script may reach along with this shard's."""
+        return prefix if self._redis.is_cluster else "rollstitch:"
+
+    def _stamp(self, key: str) -> _Stamp:
+        stamp_id, commits = self._redis.client.eval(scripts.STAMP, 1, key, uuid.uuid4().hex)
+        return _Stamp(key, stamp_id, int(commits))
+
+    def _run_for_each(self, script: str, parts: list[_Part]) -> list[Any]:
+        """One reply per part, from as few calls as slots allow. Each call also checks its stamp."""
+        calls: list[list[int]] = []
+        filling: dict[str, tuple[list[int], int]] = {}
+        # A full server stops a script at its first write unless that one frees memory, so those go first.
+        for place, part in sorted(enumerate(parts), key=lambda each: not each[1].frees_memory):
+            slot = self._slot_of(part.prefix)
+            places, size = filling.get(slot, ([], 0))
+            if not places or size + part.size > _SCRIPT_BYTES:
+                calls.append(places := [])
+                size = 0
+            places.append(place)
+            filling[slot] = places, size + part.size
+        stamps = [self._stamps[self._slot_of(parts[places[0]].prefix)] for places in calls]
+        commands = []
+        for places, stamp in zip(calls, stamps, strict=True):
+            keys = [key for place in places for key in parts[place].keys]
+            arguments = [argument for place in places for argument in parts[place].arguments]
+            commands.append(["EVAL", script, len(keys) + 1, *keys, stamp.key, *arguments, stamp.id, stamp.commits])
+        replies: dict[int, Any] = {}
+        for places, stamp, reply in zip(calls, stamps, self._run_all(commands), strict=True):
+            if reply is None:
+                self._redis.is_replaced = True
+                self._redis.refuse_if_replaced()
+            stamp.commits = max(stamp.commits, reply[0])
+            replies.update(zip(places, reply[1], strict=True))
+        return [replies[place] for place in range(len(parts))]
+
+    def _run_all(self, commands: Sequence[Command]) -> list[Any]:
+        return [self._redis.run(*commands[0])] if len(commands) == 1 else self._redis.run_all(commands)
+
+    def _on_every_shard(self, command: Callable[[str], Command]) -> list[Any]:
+        return self._redis.run_all([command(prefix) for prefix in _PREFIXES])
+
+    def read(self, wanted: Mapping[Key, Seen]) -> list[Stored | None]:
+        parts = [
+            _Part(prefix := _prefix_of(key), _table_and_log(prefix, key), [key.rollout_id, seen.epoch, seen.length])
+            for key, seen in wanted.items()
+        ]
+        return [
+            Stored(int((numbers := state.split())[0]), int(numbers[1]), head or b"", entries) if state else None
+            for state, head, *entries in self._run_for_each(scripts.READ, parts)
+        ]
+
+    def payloads(self, wanted: Sequence[LogPlaces]) -> list[list[bytes | None]]:
+        commands = [
+            ["HMGET", _table_and_log(_prefix_of(key), key)[1], *[f"p{epoch}:{index}" for index in indexes]]
+            for key, epoch, indexes in wanted
+            if indexes
+        ]
+        found = iter(self._run_all(commands))
+        return [next(found) if places.indexes else [] for places in wanted]
+
+    def record(self, key: Key) -> Found | None:
+        prefix = _prefix_of(key)
+        keys = f"{prefix}table:{key.run}", f"{prefix}index:{key.run}"
+        opened, head, record = self._redis.run("EVAL", scripts.RECORD, 2, *keys, key.rollout_id)
+        return None if opened is None else Found(int(float(opened)), key.rollout_id, head or b"", record)
+
+    def commit(self, changes: Sequence[Change]) -> list[bool]:
+        minute = int(time.time()) // 60
+        parts = [_commit(change, minute) for change in changes]
+        return [bool(applied) for applied in self._run_for_each(scripts.COMMIT, parts)]
+
+    def scan(self, scan: Scan) -> list[Found]:
+        """Merges the shards. Each round is complete only as far as the shard that got least far."""
+        sign = -1 if scan.newest_first else 1
+        start, end = (scan.until - 1, scan.since) if scan.newest_first else (scan.since, scan.until - 1)
+        if scan.after:
+            start = sign * max(sign * start, sign * scan.after[0])
+        quota = 8 + 3 * scan.limit // (2 * SHARDS)
+        looked_at, labels = quota, [joined_labels([label]) for label in scan.labels]
+        found: list[Found] = []
+        while len(found) < scan.limit:
+            options = ["REV" * scan.newest_first, looked_at, quota, "r" * scan.with_records, *labels]
+            keys = ([f"{prefix}table:{scan.run}", f"{prefix}index:{scan.run}"] for prefix in _PREFIXES)
+            replies = self._redis.run_all([["EVAL", scripts.SCAN, 2, *pair, start, end, *options] for pair in keys])
+            reach = min((sign * int(float(reply[0])) for reply in replies if reply[0]), default=None)
+            rows = (reply[at : at + 4] for reply in replies for at in range(1, len(reply), 4))
+            merged = [Found(int(float(opened)), name.decode(), head, record) for opened, name, head, record in rows]
+            for each in sorted(merged, key=lambda each: each[:2], reverse=scan.newest_first):
+                is_new = not scan.after or (each[:2] < scan.after if scan.newest_first else each[:2] > scan.after)
+                if is_new and (reach is None or sign * each.opened <= reach):
+                    found.append(each)
+            if reach is None:
+                break
+            start, looked_at = sign * (reach + 1), min(4 * looked_at, _MOST_LOOKED_AT)
+        return found[: scan.limit]
+
+    def runs(self) -> dict[str, int]:
+        names = self._on_every_shard(lambda prefix: ["SMEMBERS", f"{prefix}runs"])
+        held = [(prefix, name.decode()) for prefix, runs in zip(_PREFIXES, names, strict=True) for name in runs]
+        sizes = self._redis.run_all([["ZCARD", f"{prefix}index:{run}"] for prefix, run in held])
+        counts = Counter[str]()
+        for (_, run), count in zip(held, sizes, strict=True):
+            counts[run] += count
+        return dict(+counts)
+
+    def totals(self, run: str) -> dict[str, int]:
+        return _summed(self._on_every_shard(lambda prefix: ["HGETALL", f"{prefix}totals:{run}"]))
+
+    def activity(self, run: str, since_minute: int) -> dict[tuple[int, str], int]:
+        now = int(time.time()) // 60
+        hours = range(max(since_minute, now - ACTIVITY_MINUTES) // 60, now // 60 + 1)
+        keys = [f"{prefix}activity:{run}/{hour}" for prefix in _PREFIXES for hour in hours]
+        sums = _summed(self._redis.run_all([["HGETALL", key] for key in keys]))
+        by_minute = ((field.partition(" "), amount) for field, amount in sums.items())
+        return {(int(minute), name): amount for (minute, _, name), amount in by_minute if int(minute) >= since_minute}
+
+    def size(self) -> int:
+        return self._redis.used_memory()
+
+    def probe(self) -> None:
+        self._run_for_each(scripts.PROBE, [_Part(slot, [], []) for slot in self._stamps])
+
+    def close(self) -> None:
+        self._redis.client.close()
+
+
+def _commit(change: Change, minute: int) -> _Part:
+    key, seen, rows = change.key, change.seen, change.rows
+    plan: dict[str, Any] = {
+        "id": key.rollout_id,
+        "run": key.run,
+        "seen": f"{seen.epoch} {seen.revision} {seen.length}" if seen.epoch else "",
+        "clears": bool(seen.epoch) and change.epoch != seen.epoch,
+        "first": change.first_index,
+        "rows": len(rows),
+        "totals": change.totals,
+        "activity": change.activity,
+        "minute": minute,
+        "kept_seconds": ACTIVITY_MINUTES * 60 + 3600,
+    }
+    if change.epoch:
+        plan["state"] = f"{change.epoch} {seen.revision + 1} {change.first_index + len(rows)}"
+        plan["payload_field"] = f"p{change.epoch}:"
+    if filing := change.filing:
+        plan |= {"head": filing.head, "labels": joined_labels(filing.labels), "opened": str(filing.opened)}
+    if change.record is not None:
+        plan["record"] = change.record
+    # Redis's msgpack predates the bin type.
+    arguments = [msgpack.packb(plan, use_bin_type=False), *(part or b"" for row in rows for part in row)]
+    prefix = _prefix_of(key)
+    keys = [*_table_and_log(prefix, key), f"{prefix}index:{key.run}", f"{prefix}runs", f"{prefix}totals:{key.run}"]
+    keys.append(f"{prefix}activity:{key.run}/{minute // 60}")
+    return _Part(prefix, keys, arguments, sum(map(len, arguments)), frees_memory=plan["clears"])
+
+
+def _summed(hashes: list[dict[bytes, bytes]]) -> dict[str, int]:
+    sums = Counter[str]()
+    for fields in hashes:
+        sums.update({name.decode(): int(amount) for name, amount in fields.items()})
+    return {name: amount for name, amount in sums.items() if amount}

@@ -1,0 +1,1 @@
+"""Bytes on the way: arrays, encoding, framing, parsing and request bodies."""

@@ -1,0 +1,123 @@
+"""Writes any of our values as msgpack or JSON, whole or as a stream of chunks."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, is_dataclass
+from functools import cache
+from typing import Any
+
+import msgpack
+import numpy as np
+import orjson
+from pydantic import BaseModel
+
+from rollstitch.errors import error_for, shown
+from rollstitch.wire import arrays
+
+MSGPACK = "application/msgpack"
+JSON = "application/json"
+NDJSON = "application/x-ndjson"
+LARGEST_SOCKET_MESSAGE = 2**20
+_SLICE_BYTES = 2**20
+_BIN32 = b"\xc6"
+
+Chunk = bytes | memoryview
+
+
+@dataclass(frozen=True, slots=True)
+class LazyList:
+    """A list whose items are made while it is written."""
+
+    length: int
+    items: Iterable[Any]
+
+
+class LazyMap(dict[str, Any]):
+    """A map that holds lazy values, and so is written one field at a time."""
+
+
+def check_content_encoding(encoding: str) -> None:
+    if encoding not in ("identity", "gzip", "x-gzip"):
+        raise error_for(415, "unsupported_encoding", f"Content-Encoding is {shown(encoding)}; send gzip or none")
+
+
+def stated_fields(model: BaseModel) -> dict[str, Any]:
+    return {name: value for name, value in vars(model).items() if name in model.model_fields_set}
+
+
+@cache
+def _is_its_fields(kind: Any) -> bool:
+    return is_dataclass(kind) and not hasattr(kind, "to_wire")
+
+
+def _plain(value: Any) -> Any:
+    if _is_its_fields(value.__class__):
+        return vars(value)
+    if hasattr(value, "to_wire"):
+        return value.to_wire()
+    if isinstance(value, BaseModel):
+        return stated_fields(value)
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        return array if array.ndim else array.item()
+    raise TypeError(f"{type(value).__name__} has no wire form")
+
+
+def _for_msgpack(value: Any) -> Any:
+    if _is_its_fields(value.__class__):
+        return value.__dict__
+    if type(value) is not np.ndarray:
+        value = _plain(value)
+    return arrays.encode(value) if type(value) is np.ndarray else value
+
+
+def _for_json(value: Any) -> Any:
+    if type(value) is not np.ndarray:
+        return _plain(value)
+    # Printed as float32, a value would read back as a different float64.
+    array = arrays.without_infinity(value).astype(np.float64) if value.dtype.kind == "f" else value
+    return orjson.Fragment(orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY))
+
+
+def pack(value: Any) -> bytes:
+    return msgpack.packb(value, default=_for_msgpack)
+
+
+def dumps(value: Any, media_type: str = JSON) -> bytes:
+    if media_type == MSGPACK:
+        return pack(value)
+    lines = orjson.OPT_APPEND_NEWLINE if media_type == NDJSON else 0
+    return orjson.dumps(value, default=_for_json, option=orjson.OPT_PASSTHROUGH_DATACLASS | lines)
+
+
+def chunks(value: Any, media_type: str) -> Iterator[Chunk]:
+    """``value`` in pieces, so that a lazy list is never whole in memory."""
+    binary = media_type == MSGPACK
+    if isinstance(value, LazyMap):
+        yield msgpack.Packer().pack_map_header(len(value)) if binary else b"{"
+        for index, (name, field) in enumerate(value.items()):
+            yield pack(name) if binary else b"," * bool(index) + dumps(name) + b":"
+            yield from chunks(field, media_type)
+        yield b"" if binary else b"}"
+    elif isinstance(value, LazyList):
+        yield msgpack.Packer().pack_array_header(value.length) if binary else b"["
+        for index, item in enumerate(value.items):
+            if index and not binary:
+                yield b","
+            yield from chunks(item, media_type)
+        yield b"" if binary else b"]"
+    elif binary and type(value) is np.ndarray and value.nbytes > _SLICE_BYTES:
+        yield from _sliced(value)
+    else:
+        yield dumps(value, media_type)
+
+
+def _sliced(array: arrays.Array) -> Iterator[Chunk]:
+    """An encoded array whose bytes are not copied on the way out. They come last, so only their header is written."""
+    encoded = arrays.encode(array)
+    data = encoded["data"].cast("B")
+    yield pack(encoded | {"data": None})[:-1] + _BIN32 + len(data).to_bytes(4, "big")
+    yield from (data[at : at + _SLICE_BYTES] for at in range(0, len(data), _SLICE_BYTES))
+
+
+def field_by_field(value: Any) -> LazyMap:
+    return LazyMap(_plain(value))
