@@ -1,4 +1,4 @@
-"""Every refusal has an HTTP status, a stable code, and a detail that names the place and the cure."""
+"""Every refusal has a class with its HTTP status, a stable code, and a detail that names the place and the cure."""
 
 from typing import Any
 
@@ -17,6 +17,48 @@ class RollstitchError(Exception):
         return f"{self.code}: {self.detail}"
 
 
+class BadRequest(RollstitchError):
+    status = 400
+
+
+class Unauthorized(RollstitchError):
+    status = 401
+
+
+class Forbidden(RollstitchError):
+    status = 403
+
+
+class NotFound(RollstitchError):
+    status = 404
+
+
+class MethodNotAllowed(RollstitchError):
+    status = 405
+
+
+class NotAcceptable(RollstitchError):
+    status = 406
+
+
+class Stalled(RollstitchError):
+    status = 408
+
+
+class Conflict(RollstitchError):
+    """The input is well formed, but the rollout's state refuses it."""
+
+    status = 409
+
+
+class Gone(Conflict):
+    status = 410
+
+
+class UnsupportedMedia(RollstitchError):
+    status = 415
+
+
 class Invalid(RollstitchError):
     """The input is wrong, whatever the store holds."""
 
@@ -31,18 +73,8 @@ class Rejected(Invalid):
     """A pushed record was not stored."""
 
 
-class NotFound(RollstitchError):
-    status = 404
-
-
-class Conflict(RollstitchError):
-    """The input is well formed, but the rollout's state refuses it."""
-
+class RejectedByState(Rejected):
     status = 409
-
-
-class Gone(Conflict):
-    status = 410
 
 
 class Unavailable(RollstitchError):
@@ -51,11 +83,34 @@ class Unavailable(RollstitchError):
     status = 503
 
 
+class Overloaded(Unavailable):
+    status = 429
+
+
+class BadGateway(Unavailable):
+    status = 502
+
+
+class GatewayTimeout(Unavailable):
+    status = 504
+
+
+class NoRoom(Unavailable):
+    status = 507
+
+
+_BY_STATUS = {
+    kind.status: kind
+    for kind in (
+        *(BadRequest, Unauthorized, Forbidden, NotFound, MethodNotAllowed, NotAcceptable, Stalled, Conflict, Gone),
+        *(UnsupportedMedia, Invalid, TooLarge, Unavailable, Overloaded, BadGateway, GatewayTimeout, NoRoom),
+    )
+}
+
+
 def error_for(status: int, code: str, detail: str) -> RollstitchError:
-    kinds = {kind.status: kind for kind in (Invalid, TooLarge, NotFound, Conflict, Gone, Unavailable)}
-    error = kinds.get(status, Unavailable if status in (429, 502, 504, 507) else RollstitchError)(code, detail)
-    error.status = status
-    return error
+    """The error that a reply describes."""
+    return _BY_STATUS.get(status, RollstitchError)(code, detail)
 
 
 def shown(value: Any) -> str:

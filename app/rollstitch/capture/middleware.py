@@ -25,9 +25,13 @@ from rollstitch.capture.engines.grammar import ToolUse
 from rollstitch.capture.profiles import Kind, Prober, Upstream
 from rollstitch.capture.recorder import Clients, Recorder
 from rollstitch.capture.settings import CaptureSettings
-from rollstitch.errors import Invalid, RollstitchError, error_for, shown
+from rollstitch.errors import Invalid, RollstitchError, shown
 
 _SIDE_CALL = {"": False, "0": False, "false": False, "1": True, "true": True}
+
+
+class _NotCaptured(RollstitchError):
+    status = 501
 
 
 class CaptureMiddleware:
@@ -90,7 +94,7 @@ class CaptureMiddleware:
         dialects = DIALECTS[self.settings.engine]
         if address.route not in dialects:
             detail = f"{address.route} gives no exact tokens on {self.settings.engine}; call {' or '.join(dialects)}"
-            raise error_for(501, "uncapturable_route", detail)
+            raise _NotCaptured("uncapturable_route", detail)
         side_call = header(scope["headers"], b"x-side-call")
         if side_call not in _SIDE_CALL:
             raise Invalid("invalid_request", f"X-Side-Call is {shown(side_call)}; send true or false")

@@ -20,7 +20,7 @@ from rollstitch.capture.dialects import DIALECTS
 from rollstitch.capture.middleware import CaptureMiddleware
 from rollstitch.capture.recorder import log
 from rollstitch.capture.settings import CaptureSettings, ProxySettings
-from rollstitch.errors import NotFound, RollstitchError, error_for
+from rollstitch.errors import BadGateway, NotFound, RollstitchError
 
 _ONE_HOP = frozenset(
     b"connection date expect host keep-alive proxy-authenticate proxy-authorization server te trailer "
@@ -106,11 +106,11 @@ class Forwarder:
             )
         except (aiohttp.ClientError, TimeoutError) as error:
             log.warning("no answer from %s: %a", upstream, str(error))
-            raise error_for(502, "engine_unreachable", "the engine did not answer; try again") from None
+            raise BadGateway("engine_unreachable", "the engine did not answer; try again") from None
         async with reply:
             if 300 <= reply.status < 400:  # the agent would follow it, to a reply that nothing captures
                 log.warning("%s redirects to %a", upstream, reply.headers.get("location"))
-                raise error_for(502, "engine_redirected", "the engine redirects; give its final URL as --upstream")
+                raise BadGateway("engine_redirected", "the engine redirects; give its final URL as --upstream")
             headers_out = [(name.lower(), value) for name, value in without(reply.raw_headers, _ONE_HOP)]
             await send({"type": "http.response.start", "status": reply.status, "headers": headers_out})
             try:

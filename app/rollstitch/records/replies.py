@@ -36,7 +36,15 @@ class Rejection:
     rollout_id: str | None
     model_call_id: str | None
     code: str
-    detail: str
+    status: int  # 409 if the rollout's state refused it, else 422
+    cause: str
+    detail: str = ""  # the cause, behind the record's place
+
+    def __post_init__(self) -> None:
+        ids = (
+            f" ({self.rollout_id or '?'}/{self.model_call_id or '?'})" if self.rollout_id or self.model_call_id else ""
+        )
+        self.detail = f"record {self.index}{ids}: {self.cause}"
 
 
 @dataclass

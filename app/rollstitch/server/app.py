@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 
-from rollstitch.errors import error_for
+from rollstitch.errors import MethodNotAllowed, NotFound
 from rollstitch.server import openapi
 from rollstitch.server.admission import Admission
 from rollstitch.server.http.access import Access
@@ -67,7 +67,7 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     matching = (route for route in request.app.routes if isinstance(route, Route) and route.path_regex.match(path))
     allowed = sorted({method for route in matching for method in route.methods or ()})
     if not allowed:
-        return problem(error_for(404, "route_not_found", "there is no such route; /openapi.json lists them"))
-    response = problem(error_for(405, "method_not_allowed", f"this route takes {', '.join(allowed)}"))
+        return problem(NotFound("route_not_found", "there is no such route; /openapi.json lists them"))
+    response = problem(MethodNotAllowed("method_not_allowed", f"this route takes {', '.join(allowed)}"))
     response.headers["Allow"] = ", ".join(allowed)
     return response

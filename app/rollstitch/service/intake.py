@@ -111,11 +111,8 @@ class Intake:
         self._meters.tokens_captured.inc(tokens)
 
     def _reject(self, index: int, record: Record, error: RollstitchError) -> None:
-        ids = f" ({record.rollout_id or '?'}/{record.model_call_id or '?'})" * bool(
-            record.rollout_id or record.model_call_id
+        status = 422 if isinstance(error, Invalid) else 409
+        self.report.rejected.append(
+            Rejection(index, record.rollout_id, record.model_call_id, error.code, status, error.detail)
         )
-        detail = f"record {index}{ids}: {error.detail}"
-        if not self.report.rejected and error.code != "base_unknown":
-            logger.info("refused a record", extra={"run": self._run, "code": error.code, "detail": detail})
-        self.report.rejected.append(Rejection(index, record.rollout_id, record.model_call_id, error.code, detail))
         self.status = max(self.status, 422 if isinstance(error, Invalid) else 409)

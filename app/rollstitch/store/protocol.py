@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from rollstitch.errors import Unavailable
+from rollstitch.errors import NoRoom, Unavailable
 from rollstitch.ledger.log import Row
 
 FORMAT_VERSION = 2  # rows of format 1 are valid as they are, so opening such a store only raises its number
@@ -124,9 +124,7 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
-class StoreFull(Unavailable):
-    status = 507
-
+class StoreFull(NoRoom):
     def __init__(self) -> None:
         super().__init__("store_full", "the store has no room; free some, then send this again")
 

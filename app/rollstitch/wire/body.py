@@ -9,7 +9,7 @@ from typing import IO
 
 from starlette.requests import ClientDisconnect, Request
 
-from rollstitch.errors import TooLarge, error_for
+from rollstitch.errors import BadRequest, NoRoom, Stalled, TooLarge
 from rollstitch.service.workers import Workers
 from rollstitch.wire.encoding import check_content_encoding
 
@@ -40,7 +40,7 @@ async def _received(request: Request, limit: int) -> AsyncIterator[Piece]:
             async with asyncio.timeout(_STALLED_SECONDS if total and length else None):
                 message = await request.receive()
         except TimeoutError:
-            raise error_for(408, "body_stalled", "the rest of the body did not arrive; send it again") from None
+            raise Stalled("body_stalled", "the rest of the body did not arrive; send it again") from None
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         parts.append(message.get("body", b""))
@@ -78,9 +78,7 @@ def _spool(spool: IO[bytes], piece: bytes) -> None:
         spool.write(piece)
         spool.flush()
     except OSError as error:
-        raise error_for(
-            507, "store_full", f"there is no room to check the gzip body ({error.strerror}); free some"
-        ) from None
+        raise NoRoom("store_full", f"there is no room to check the gzip body ({error.strerror}); free some") from None
 
 
 def _inflated_size(spool: IO[bytes], limit: int) -> int:
@@ -91,7 +89,7 @@ def _inflated_size(spool: IO[bytes], limit: int) -> int:
             while size <= limit and (piece := stream.read(2**20)):
                 size += len(piece)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise error_for(400, "malformed_body", f"the body is not whole gzip ({error}); send it again") from None
+        raise BadRequest("malformed_body", f"the body is not whole gzip ({error}); send it again") from None
     if size > limit:
         raise _too_large(limit)
     return size

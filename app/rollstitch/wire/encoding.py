@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 from pydantic import BaseModel
 
-from rollstitch.errors import error_for, shown
+from rollstitch.errors import UnsupportedMedia, shown
 from rollstitch.wire import arrays
 
 MSGPACK = "application/msgpack"
@@ -37,7 +37,7 @@ class LazyMap(dict[str, Any]):
 
 def check_content_encoding(encoding: str) -> None:
     if encoding not in ("identity", "gzip", "x-gzip"):
-        raise error_for(415, "unsupported_encoding", f"Content-Encoding is {shown(encoding)}; send gzip or none")
+        raise UnsupportedMedia("unsupported_encoding", f"Content-Encoding is {shown(encoding)}; send gzip or none")
 
 
 def stated_fields(model: BaseModel) -> dict[str, Any]:

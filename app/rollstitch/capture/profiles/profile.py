@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rollstitch.capture.engines.grammar import ToolUse
-from rollstitch.errors import error_for
+from rollstitch.errors import BadGateway
 
 Json = dict[str, Any]
 Mode = Literal["raw", "processed", "logits"]
@@ -31,10 +31,10 @@ class Profile:
         """Raises the error for the agent if no capture of this engine could be true to the settings."""
         if self.mode == "logits":
             cure = "start vLLM with --logprobs-mode raw_logprobs or processed_logprobs"
-            raise error_for(502, "engine_sends_logits", f"the engine sends logits in place of logprobs; {cure}")
+            raise BadGateway("engine_sends_logits", f"the engine sends logits in place of logprobs; {cure}")
         if stated and self.mode and stated != self.mode:
             detail = f"logprobs_mode is set to {stated}, but the engine's logprobs are {self.mode}"
-            raise error_for(502, "wrong_logprobs_mode", f"{detail}; remove the setting, or change the engine's mode")
+            raise BadGateway("wrong_logprobs_mode", f"{detail}; remove the setting, or change the engine's mode")
         return self.mode or stated
 
     def max_tokens(self, asked: int | None, prompt_length: int) -> int | None:

@@ -5,7 +5,7 @@ import ipaddress
 from collections.abc import Mapping
 from functools import lru_cache
 
-from rollstitch.errors import Invalid, error_for, shown
+from rollstitch.errors import Forbidden, Invalid, Unauthorized, shown
 from rollstitch.server.settings import Settings
 
 # Any one of a route's scopes admits a caller.
@@ -52,19 +52,19 @@ class Access:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         granted = self._scopes.get(_digest(token.strip())) if scheme.lower() == "bearer" else None
         if granted is None:
-            raise error_for(401, "unauthorized", f"send Authorization: Bearer with a {' or '.join(scopes)} token")
+            raise Unauthorized("unauthorized", f"send Authorization: Bearer with a {' or '.join(scopes)} token")
         if granted.isdisjoint(scopes):
-            raise error_for(403, "forbidden", f"this route needs a {' or '.join(scopes)} token")
+            raise Forbidden("forbidden", f"this route needs a {' or '.join(scopes)} token")
 
     def _refuse_foreign_pages(self, headers: Mapping[str, str]) -> None:
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         is_private = self._is_shared and ("." not in name or name.endswith(_PRIVATE_SUFFIXES))
         if not (name == "localhost" or _address(name) or is_private or name in self._allowed_hosts):
-            raise error_for(403, "foreign_host", f"Host is {shown(name)}; pass it as --allowed-host, or use tokens")
+            raise Forbidden("foreign_host", f"Host is {shown(name)}; pass it as --allowed-host, or use tokens")
         if origin is not None and origin.lower().partition("://")[2] != host:
-            raise error_for(
-                403, "foreign_origin", f"Origin is {shown(origin)}; pages of other sites may not call this server"
+            raise Forbidden(
+                "foreign_origin", f"Origin is {shown(origin)}; pages of other sites may not call this server"
             )
 
 

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from rollstitch.errors import error_for, shown
+from rollstitch.errors import NotAcceptable, UnsupportedMedia, shown
 from rollstitch.wire.encoding import JSON, MSGPACK, NDJSON
 
 DOCUMENTS = (JSON, MSGPACK)
@@ -19,7 +19,7 @@ def body_type(content_type: str, allowed: tuple[str, ...]) -> str:
     media_type = _bare(content_type) or JSON
     if media_type not in allowed:
         detail = f"Content-Type is {shown(content_type)}; send {' or '.join(allowed)}"
-        raise error_for(415, "unsupported_media_type", detail)
+        raise UnsupportedMedia("unsupported_media_type", detail)
     return media_type
 
 
@@ -31,7 +31,7 @@ def reply_type(accept: str, content_type: str, offered: tuple[str, ...]) -> str:
     natural = MSGPACK if _bare(content_type) == MSGPACK else JSON
     best = max(offered, key=lambda offer: (weights.get(offer, anything), offer in weights, offer == natural))
     if weights.get(best, anything) <= 0:
-        raise error_for(406, "not_acceptable", f"Accept is {shown(accept)}; accept {' or '.join(offered)}")
+        raise NotAcceptable("not_acceptable", f"Accept is {shown(accept)}; accept {' or '.join(offered)}")
     return best
 
 

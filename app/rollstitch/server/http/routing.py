@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from rollstitch.errors import RollstitchError, error_for
+from rollstitch.errors import BadRequest, RollstitchError
 from rollstitch.records.replies import Problem
 from rollstitch.server.http.access import TRAIN
 from rollstitch.server.http.exchange import Exchange
@@ -46,7 +46,7 @@ class Route:
         except RollstitchError as error:
             response = problem(error)
         except ClientDisconnect:
-            response = problem(error_for(400, "disconnected", "the connection closed inside the body; send it again"))
+            response = problem(BadRequest("disconnected", "the connection closed inside the body; send it again"))
         except Exception:
             logger.exception("a request failed", extra={"route": self.path})
             response = problem(RollstitchError("internal_error", "the server failed; its log has the cause"))
