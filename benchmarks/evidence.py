@@ -24,6 +24,7 @@ from rollstitch.evidence.stored import stored_records
 from rollstitch.ledger.head import Head
 from rollstitch.records.requests import Selection
 from rollstitch.service.public import public_record
+from rollstitch.service.rollout import filing_of
 from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import Change, Found, Key, Scan, Seen, Store
 
@@ -71,7 +72,7 @@ def copy(store: Store, originals: list[Found], size: int) -> None:
     for start in range(0, size, SEALED):
         changes = []
         for index, (head, record) in enumerate(heads, start):
-            filing = replace(head, opened=index, facts=head.facts | {"task_id": f"task-{index // A_TASK}"}).filing()
+            filing = filing_of(replace(head, opened=index, facts=head.facts | {"task_id": f"task-{index // A_TASK}"}))
             changes.append(Change(Key(str(size), f"r{index}"), Seen(), next(_EPOCHS), [], filing, record))
         require(all(store.commit(changes)), "the store refused a copy")
 

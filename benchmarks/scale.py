@@ -18,6 +18,7 @@ from benchmarks.report import milliseconds, table_line
 from benchmarks.workloads import LONG, generate
 from rollstitch import Client
 from rollstitch.ledger.head import Head
+from rollstitch.service.rollout import filing_of
 from rollstitch.store.protocol import Change, Key, Seen
 from rollstitch.store.sqlite.store import SqliteStore
 from rollstitch.wire import encoding
@@ -82,7 +83,7 @@ def listing(folder: Path) -> Jobs:
         )
         store.commit(
             [
-                Change(Key("default", f"r{h.opened}"), Seen(), h.opened, [], h.filing(), None, h.standing())
+                Change(Key("default", f"r{h.opened}"), Seen(), h.opened, [], filing_of(h), None, h.standing())
                 for h in heads
             ]
         )

@@ -14,7 +14,7 @@ from rollstitch.server import run as serving
 from rollstitch.server.app import create_app
 from rollstitch.server.http.access import Access
 from rollstitch.server.settings import Settings
-from rollstitch.server.table import ROUTES
+from rollstitch.server.table import all_routes
 from tests.service.wire import A, get, problem, push, seal
 
 TOKENS = {scope: f"secret-{scope}-0123456789" for scope in ("push", "train", "read")}
@@ -56,7 +56,7 @@ async def socket_takes_a_push(server, run, headers):
 
 
 async def test_each_route_admits_exactly_its_scopes(guarded):
-    for route in ROUTES:
+    for route in all_routes():
         place = route.method, route.path
         if route.path in PUBLIC:
             assert (await ask(guarded, route, {})).status_code == 200, place
@@ -71,7 +71,7 @@ async def test_each_route_admits_exactly_its_scopes(guarded):
 
 def test_the_push_socket_is_the_only_api_route_outside_the_table():
     app = create_app(Settings(), None, None, None, None)
-    others = [route for route in app.routes if route.path not in {each.path for each in ROUTES}]
+    others = [route for route in app.routes if route.path not in {each.path for each in all_routes()}]
     assert not [route.path for route in others if route.path.startswith("/v1")]
     assert [route.path for route in app.routes if isinstance(route, WebSocketRoute)] == ["/v1/captures"]
 
@@ -125,7 +125,7 @@ def test_unsafe_settings_are_refused_before_anything_is_bound_or_stored(settings
 
 
 async def test_without_tokens_a_foreign_page_reaches_no_route(server, http, run):
-    for route in (route for route in ROUTES if route.path not in PUBLIC):
+    for route in (route for route in all_routes() if route.path not in PUBLIC):
         rebound = {"host": "site.example", "origin": "http://site.example"}
         assert problem(await ask(http, route, rebound)) == (403, "foreign_host")
         for origin in ("http://site.example", "null", "http://127.0.0.1:1"):

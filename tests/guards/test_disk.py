@@ -71,9 +71,11 @@ async def test_retention_deletes_old_rollouts_in_any_state_and_spares_young_ones
     with closing(apsw.Connection(str(tmp_path / FILE_NAME))) as database, database:
         for name, stored in database.execute("SELECT rollout_id, head FROM rollouts").fetchall():
             head = Head.read(stored)
-            head.opened -= (59 if name == "young" else 61) * 60 * 10**6
+            age = (59 if name == "young" else 61) * 60
+            head.opened -= age * 10**6
+            head.sealed_at, head.retired_at = (at and at - age for at in (head.sealed_at, head.retired_at))
             query = "UPDATE rollouts SET head = ?, opened = ? WHERE rollout_id = ?"
-            database.execute(query, (head.filing().head, head.opened, name))
+            database.execute(query, (head.stored(), head.opened, name))
 
     async def remaining():
         return [each["rollout_id"] for each in (await http.get("/v1/rollouts")).json()["rollouts"]]

@@ -30,7 +30,7 @@ PADDING = {"metadata": {"padding": "x" * 2**21}}
 
 
 def heads(width):
-    return {"top_logprobs": {"ids": list(range(5, 5 + width)), "logprobs": [-1.0] * width, "counts": [width]}}
+    return {"top_logprobs": {"ids": list(range(6, 6 + width)), "logprobs": [-9.0] * width, "counts": [width]}}
 
 
 def routes(width):

@@ -6,7 +6,7 @@ from contextlib import closing
 import httpx
 import pytest
 
-from rollstitch.ledger.log import Row
+from rollstitch.ledger.log import LogRow
 from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import Change, Filing, Key, Seen, StoreReplaced
 from rollstitch.store.sqlite.file import FILE_NAME
@@ -67,7 +67,7 @@ async def test_a_flushed_redis_is_noticed(start_server, empty_redis, backend, fi
 
 
 def opening(name):
-    return Change(Key("run", name), Seen(), 1, [Row(b"entry")], Filing(b"head", 1, []))
+    return Change(Key("run", name), Seen(), 1, [LogRow(b"entry")], Filing(b"head", 1, []))
 
 
 def test_checkpoints_and_a_neighbour_that_comes_and_goes_replace_nothing(tmp_path):
@@ -75,7 +75,7 @@ def test_checkpoints_and_a_neighbour_that_comes_and_goes_replace_nothing(tmp_pat
     for number in range(1, 4):
         size = (tmp_path / FILE_NAME).stat().st_size
         with closing(open_store(str(tmp_path))) as neighbour:
-            rows = [Row(b"entry", bytes(2**20))] * 40
+            rows = [LogRow(b"entry", bytes(2**20))] * 40
             neighbour.commit([Change(Key("run", f"r{number}"), Seen(), number, rows, Filing(b"head", 1, []))])
         assert (tmp_path / FILE_NAME).stat().st_size > size
         store.probe()
@@ -110,11 +110,11 @@ def test_a_redis_restored_from_a_backup_is_noticed_by_each_server_that_saw_more(
     stores = {"writer": open_store(redis.url), "reader": open_store(redis.url)}
     stores["writer"].commit([opening("r")])
     backup = {name: client.dump(name) for name in client.scan_iter()}
-    stores["writer"].commit([Change(key, Seen(1, 1, 1), 1, [Row(b"lost")])])
-    stores["reader"].read({key: Seen()})
+    stores["writer"].commit([Change(key, Seen(1, 1, 1), 1, [LogRow(b"lost")])])
+    stores["reader"].read({key: Seen()}, 10**6)
     client.flushall()
     for name, value in backup.items():
         client.restore(name, 0, value)
     with pytest.raises(StoreReplaced):
-        stores[role].read({key: Seen(1, 2, 2)})
-    assert open_store(redis.url).read({key: Seen()})[0].entries == [b"entry"]
+        stores[role].read({key: Seen(1, 2, 2)}, 10**6)
+    assert open_store(redis.url).read({key: Seen()}, 10**6)[0].entries == [b"entry"]

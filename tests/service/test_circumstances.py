@@ -1,6 +1,7 @@
 """Weight versions, temperature and media come back in every form, and media is stored once."""
 
 from rollstitch import AsyncClient, assemble
+from rollstitch.ledger.arrival import arrival_of
 from rollstitch.ledger.ledger import Ledger
 from rollstitch.records.capture import read_record
 from tests.support import call
@@ -26,7 +27,7 @@ def test_a_response_item_has_its_calls_versions_temperature_and_media():
 def test_an_image_at_every_turn_is_stored_once():
     ledger = Ledger()
     for record in looking(200):
-        ledger.admit(read_record(record))
+        ledger.admit(arrival_of(read_record(record)))
     assert len(ledger.unsaved[-1].entry) < 2 * len(ledger.unsaved[1].entry)
 
 

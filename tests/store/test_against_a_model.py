@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from rollstitch.ledger.log import Row
-from rollstitch.service.catalog import pages
+from rollstitch.ledger.log import LogRow
+from rollstitch.service.queries import pages
 from rollstitch.store.protocol import ACTIVITY_MINUTES, Change, Filing, Found, Key, LogPlaces, Scan, Seen
 
 NOW = 1_800_000_000_000_000
@@ -91,12 +91,12 @@ def test_deleting_a_rollout_can_take_back_its_totals(store):
 
 def test_large_values_and_long_logs_come_back_whole(store):
     blob, epoch = random.Random(0).randbytes(2**20), 2**62 + 1  # an epoch that no float holds
-    logs = {Key("run", f"large{n}"): [Row(blob + bytes([n]), blob * 17 + bytes([n]))] for n in range(2)}
-    logs[Key("run", "long")] = [Row(b"e%d" % n, b"p%d" % n) for n in range(10_000)]
+    logs = {Key("run", f"large{n}"): [LogRow(blob + bytes([n]), blob * 17 + bytes([n]))] for n in range(2)}
+    logs[Key("run", "long")] = [LogRow(b"e%d" % n, b"p%d" % n) for n in range(10_000)]
     filing = Filing(blob, NOW, [])
     changes = [Change(key, Seen(), epoch + n, rows, filing, blob) for n, (key, rows) in enumerate(logs.items())]
     assert all(store.commit(changes))
-    for change, stored in zip(changes, store.read(dict.fromkeys(logs, Seen())), strict=True):
+    for change, stored in zip(changes, store.read(dict.fromkeys(logs, Seen()), 10**6), strict=True):
         assert stored == (change.epoch, 1, blob, [row.entry for row in change.rows])
         indexes = range(len(change.rows))
         assert store.payloads([LogPlaces(change.key, change.epoch, indexes)])[0] == [row.payload for row in change.rows]
@@ -104,7 +104,12 @@ def test_large_values_and_long_logs_come_back_whole(store):
 
 
 def test_asking_for_nothing_gives_nothing(store):
-    assert (store.read({}), store.commit([]), store.payloads([LogPlaces(Key("run", "r"), 1, [])])[0], store.runs()) == (
+    assert (
+        store.read({}, 10**6),
+        store.commit([]),
+        store.payloads([LogPlaces(Key("run", "r"), 1, [])])[0],
+        store.runs(),
+    ) == (
         [],
         [],
         [],

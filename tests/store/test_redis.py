@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from rollstitch.ledger.log import Row
+from rollstitch.ledger.log import LogRow
 from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import FORMAT_VERSION, Change, Filing, Key, Seen, StoreFull, UnusableStore
 
@@ -113,20 +113,20 @@ def test_a_percent_encoded_password_opens_the_store(start_redis):
 def test_a_full_server_clears_a_log_whatever_shares_the_batch(empty_redis, backend):
     redis = empty_redis(backend)
     store, key = open_store(redis.url), Key("run", "old")
-    store.commit([Change(key, Seen(), 1, [Row(b"entry", b"payload")], FILING)])
+    store.commit([Change(key, Seen(), 1, [LogRow(b"entry", b"payload")], FILING)])
     redis.configure("maxmemory", 1)
-    new = [Change(Key("run", f"new{n}"), Seen(), n, [Row(b"entry")], FILING) for n in range(10, 300)]
+    new = [Change(Key("run", f"new{n}"), Seen(), n, [LogRow(b"entry")], FILING) for n in range(10, 300)]
     with pytest.raises(StoreFull):
         store.commit(new)
     with suppress(StoreFull):  # on a cluster, the other slots still refuse
-        store.commit([*new, Change(key, Seen(1, 1, 1), 2, [Row(b"remnant")], FILING)])
-    assert open_store(redis.url).read({key: Seen()})[0].entries == [b"remnant"]
+        store.commit([*new, Change(key, Seen(1, 1, 1), 2, [LogRow(b"remnant")], FILING)])
+    assert open_store(redis.url).read({key: Seen()}, 10**6)[0].entries == [b"remnant"]
 
 
 def test_deleting_every_rollout_leaves_no_key_behind(empty_redis):
     redis = empty_redis()
     store, key = open_store(redis.url), Key("run", "r")
     at_first = set(redis.nodes[0].client.keys())
-    store.commit([Change(key, Seen(), 1, [Row(b"entry", b"payload")], FILING, b"record", {"open": 1})])
+    store.commit([Change(key, Seen(), 1, [LogRow(b"entry", b"payload")], FILING, b"record", {"open": 1})])
     store.commit([Change(key, Seen(1, 1, 1), 0, [], totals={"open": -1})])
     assert set(redis.nodes[0].client.keys()) == at_first

@@ -11,10 +11,11 @@ from rollstitch.assembly.project import project
 from rollstitch.assembly.reasons import reason
 from rollstitch.assembly.verdict import Verdict
 from rollstitch.errors import RollstitchError
-from rollstitch.ledger.log import Call, Corrupt, Payload
+from rollstitch.ledger.log import Call, Payload
+from rollstitch.ledger.rows import Corrupt
 from rollstitch.records.trajectory import MaskReason, Sample, Trajectory
 
-ReadPayloads = Callable[[list[int]], list[bytes]]
+ReadPayloads = Callable[[list[Call]], list[bytes]]
 logger = logging.getLogger(__name__)
 
 
@@ -38,13 +39,13 @@ class _Payloads(dict[Call, Payload]):
     """Those of the training calls at once; any other when it is first needed."""
 
     def __init__(self, calls: list[Call], read: ReadPayloads) -> None:
-        unread = [call.index for call in calls if call.payload is None]
+        unread = [call for call in calls if call.payload is None]
         stored = iter(read(unread) if unread else ())
         super().__init__((call, Payload.read(call.payload or next(stored))) for call in calls)
         self._read = read
 
     def __missing__(self, call: Call) -> Payload:
-        self[call] = Payload.read(call.payload or self._read([call.index])[0])
+        self[call] = Payload.read(call.payload or self._read([call])[0])
         return self[call]
 
 

@@ -11,8 +11,9 @@ from rollstitch.assembly.deliver import Identity, Masked, samples_of, trajectory
 from rollstitch.assembly.exclusion import Decode, excluded_calls
 from rollstitch.assembly.verdict import judge
 from rollstitch.errors import Conflict, Invalid
+from rollstitch.ledger.arrival import arrival_of
 from rollstitch.ledger.ledger import Ledger
-from rollstitch.records.capture import BadRecord, Record, read_record
+from rollstitch.records.capture import BadRecord, Capture, Record, read_record
 from rollstitch.records.requests import Assembly, stated_facts
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.records.validation import validated
@@ -32,7 +33,7 @@ def assemble(records: Iterable[Any], *, decode: Decode | None = None, **facts_an
     identity = Identity(rollout_id, attempt, None, 0, stated_facts(request))
     try:
         samples = list(
-            samples_of(verdict, identity, lambda indexes: [ledger.unsaved[i].payload or b"" for i in indexes])
+            samples_of(verdict, identity, lambda calls: [ledger.unsaved[c.index].payload or b"" for c in calls])
         )
     except Masked as masked:
         verdict, samples = verdict.masked([masked.reason]), []
@@ -78,7 +79,7 @@ def _ledger_of(records: Iterable[Record], attempt: int | None) -> tuple[str, int
 
 def _admit(ledger: Ledger, record: Record) -> None:
     try:
-        ledger.admit(record)
+        ledger.admit(arrival_of(record) if isinstance(record, Capture) else record)
     except (Invalid, Conflict) as error:
         # The ledger remembers every other refusal, and the verdict reports it.
         if error.code == "base_unknown":

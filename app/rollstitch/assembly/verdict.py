@@ -93,7 +93,7 @@ def _judge(ledger: Ledger, facts: Facts, view: View, excluded: Collection[str]) 
     is_one_chain = len(chains.owned) == 1 and len(chains.owned[0]) == len(active)
     breaks = [] if is_one_chain else find_breaks(forest)
     metrics = _metrics(ledger, outcomes, forest, chains, plans)
-    verdict = Verdict(view, merged(reasons), metrics, outcomes, breaks, plans, forest, dict(ledger.calls))
+    verdict = Verdict(view, merged(reasons), metrics, outcomes, breaks, plans, forest, ledger.calls)
     if plans:
         named = named_calls(ledger, facts)[0] if terminal else None
         verdict.ending = ending_of(ledger, forest, set_aside, [chain[-1] for chain in chains.owned], named)

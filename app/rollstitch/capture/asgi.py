@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import orjson
+from starlette.datastructures import Headers as HeaderMap
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from rollstitch import asgi
 from rollstitch.errors import Invalid, RollstitchError, TooLarge, Unavailable, shown
-from rollstitch.wire.encoding import check_content_encoding
 
 Headers = list[tuple[bytes, bytes]]
 _GZIP = 16 + zlib.MAX_WBITS
@@ -50,12 +51,10 @@ async def read_body(receive: Receive, limit: int) -> bytes:
 
 
 async def read_json(scope: Scope, receive: Receive, limit: int) -> dict[str, Any]:
-    encoding = header(scope["headers"], b"content-encoding") or "identity"
-    check_content_encoding(encoding)
-    body = await read_body(receive, limit)
+    body = await asgi.read_body(HeaderMap(scope=scope), receive, limit, "max_request_mb")
     try:
-        value = orjson.loads(body if encoding == "identity" else _inflated(body, limit))
-    except (orjson.JSONDecodeError, zlib.error) as error:
+        value = orjson.loads(body)
+    except orjson.JSONDecodeError as error:
         raise Invalid("malformed_body", f"the body cannot be read ({error}); send one JSON object in UTF-8") from None
     if not isinstance(value, dict):
         raise Invalid("malformed_body", f"the body is {shown(value)}; send one JSON object")

@@ -1,10 +1,9 @@
 """The chat routes. They read nothing but the request and the store, and use only the operator's tokenizer."""
 
 from collections.abc import Iterator
+from contextlib import aclosing
 from functools import lru_cache
 from itertools import chain
-
-from starlette.responses import Response
 
 from rollstitch.chat.conversation import read_at, read_conversations
 from rollstitch.chat.render import END, START, Renderer
@@ -13,10 +12,12 @@ from rollstitch.chat.requests import (
     ExamplesRequest,
     Prefix,
     PrefixRequest,
+    RolloutExample,
     RolloutExamples,
     RolloutExamplesRequest,
+    RolloutReport,
 )
-from rollstitch.chat.stored import RolloutExampleStream
+from rollstitch.chat.stored import examples_by_rollout
 from rollstitch.chat.tokens import ExampleEncoder
 from rollstitch.errors import Invalid, TooLarge
 from rollstitch.server.http.access import READ
@@ -25,18 +26,18 @@ from rollstitch.server.http.negotiation import STREAMS
 from rollstitch.server.http.routing import Routes
 from rollstitch.text.tokenizer import TextEncoder, Tokenizer
 from rollstitch.wire import encoding
-from rollstitch.wire.encoding import Chunk, LazyList, LazyMap
+from rollstitch.wire.encoding import Chunk, LazyList, LazyMap, ListInPieces
 
-routes = Routes()
+routes = Routes(is_side_work=True)
 MOST_CHARACTERS = 2**28
 
 
 @routes.add("POST", "/v1/chat/examples", READ, body=ExamplesRequest, reply=Examples)
-async def chat_examples(exchange: Exchange) -> Response:
+async def chat_examples(exchange: Exchange) -> None:
     """An example for each assistant turn: a ledger of notes stands in for the messages that have left the window."""
     request = await exchange.document(ExamplesRequest)
 
-    def examples() -> LazyMap:
+    def examples() -> Iterator[Chunk]:
         renderer, conversations = Renderer(request), list(read_conversations(request.conversations))
         if (size := sum(map(renderer.problem_characters, conversations))) > MOST_CHARACTERS:
             detail = (
@@ -45,13 +46,14 @@ async def chat_examples(exchange: Exchange) -> Response:
             )
             raise TooLarge("too_large", detail)
         count = sum(len(conversation.taught) for conversation in conversations)
-        return LazyMap(examples=LazyList(count, chain.from_iterable(map(renderer.examples, conversations))))
+        found = LazyList(count, chain.from_iterable(map(renderer.examples, conversations)))
+        yield from encoding.chunks(LazyMap(examples=found), exchange.reply_type)
 
-    return await exchange.stream(examples)
+    await exchange.write(examples())
 
 
 @routes.add("POST", "/v1/chat/prefix", READ, body=PrefixRequest, reply=Prefix)
-async def chat_prefix(exchange: Exchange) -> Response:
+async def chat_prefix(exchange: Exchange) -> None:
     """The prompt for the conversation's next turn, exactly as an example of that turn would have it."""
     request = await exchange.document(PrefixRequest)
 
@@ -65,35 +67,40 @@ async def chat_prefix(exchange: Exchange) -> Response:
         encoder = _text_encoder(_tokenizer(exchange, "token_ids"))
         return Prefix(text, ExampleEncoder(encoder, request, longest).prefix(conversation))
 
-    return await exchange.stream(prefix)
+    await exchange.reply_with(prefix)
 
 
 @routes.add(
     "POST", "/v1/chat/rollout-examples", READ, body=RolloutExamplesRequest, reply=RolloutExamples, gives=STREAMS
 )
-async def rollout_examples(exchange: Exchange) -> Response:
+async def rollout_examples(exchange: Exchange) -> None:
     """An example for each trained turn of the run's sealed rollouts. Masked rollouts never appear.
 
     In msgpack and NDJSON the reply is a stream of examples that ends with `{report}`.
     """
     request = await exchange.document(RolloutExamplesRequest)
-    wants_text = exchange.tokenizer is not None if request.text is None else request.text
+    wants_text = exchange.state.tokenizer is not None if request.text is None else request.text
     decode = _tokenizer(exchange, "text").decode if wants_text else None
-    examples = RolloutExampleStream(exchange.service, exchange.run, request, decode)
-    if exchange.reply_type == encoding.JSON:  # which, unlike msgpack, needs no list's length in advance
-        return await exchange.stream(lambda: LazyMap(examples=LazyList(0, examples), report=examples.report))
+    report, media_type = RolloutReport(), exchange.reply_type
+    listed = ListInPieces("examples", 0, media_type)
 
-    def records() -> Iterator[Chunk]:
-        yield from (encoding.dumps(example, exchange.reply_type) for example in examples)
-        yield encoding.dumps({"report": examples.report}, exchange.reply_type)
+    def encoded(examples: Iterator[RolloutExample]) -> Iterator[Chunk]:
+        return (
+            listed.add(examples) if media_type == encoding.JSON else (encoding.dumps(e, media_type) for e in examples)
+        )
 
-    return await exchange.stream_chunks(records())
+    rollouts = examples_by_rollout(exchange.service, exchange.run, request, decode, report, exchange.share)
+    async with aclosing(rollouts):
+        async for examples in rollouts:
+            await exchange.write(encoded(examples))
+    is_json = media_type == encoding.JSON
+    exchange.reply_encoded(listed.end(report=report) if is_json else encoding.dumps({"report": report}, media_type))
 
 
 def _tokenizer(exchange: Exchange, field: str) -> Tokenizer:
-    if exchange.tokenizer is None:
+    if exchange.state.tokenizer is None:
         raise Invalid("tokenizer_needed", f"{field} needs a tokenizer; start the server with --tokenizer")
-    return exchange.tokenizer
+    return exchange.state.tokenizer
 
 
 @lru_cache(maxsize=1)

@@ -1,104 +1,88 @@
-"""An example for each trained turn of a run's sealed rollouts, one rollout at a time. It runs in worker threads."""
+"""An example for each trained turn of a run's sealed rollouts, one rollout at a time."""
 
-import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import AsyncGenerator, Iterator
 
+from rollstitch.assembly.exclusion import Decode
 from rollstitch.chat.requests import RolloutExample, RolloutExamplesRequest, RolloutReport, Split
 from rollstitch.chat.rollouts import Candidate, choose, leave_out
-from rollstitch.errors import Conflict, Gone, NotFound, TooLarge
+from rollstitch.errors import Gone, RollstitchError, TooLarge
 from rollstitch.ledger.head import Head
-from rollstitch.records.requests import Selection
-from rollstitch.service.catalog import pages, scan_for
-from rollstitch.service.rollout import Rollout
-from rollstitch.service.seal import Snapshot
-from rollstitch.service.service import Service
-from rollstitch.store.protocol import Key
-from rollstitch.wire.encoding import LazyMap
+from rollstitch.records.requests import Selection, View
+from rollstitch.service.budget import Share
+from rollstitch.service.delivery import Delivery
+from rollstitch.service.queries import pages, scan_for
+from rollstitch.service.seal import deliver
+from rollstitch.service.service import Service, in_worker
+from rollstitch.service.snapshots import Look
+from rollstitch.store.protocol import Key, Store
 
 _CAUSES = {Gone: "retired", TooLarge: "too_large"}
 
 
-class RolloutExampleStream:
-    """Made on the event loop. ``report`` is complete once the examples have all been read."""
-
-    def __init__(
-        self, service: Service, run: str, request: RolloutExamplesRequest, decode: Callable[[list[int]], str] | None
-    ) -> None:
-        self.report = RolloutReport()
-        self._service, self._run, self._request, self._decode = service, run, request, decode
-        self._loop = asyncio.get_running_loop()
-
-    def __iter__(self) -> Iterator[RolloutExample]:
-        report, tasks = self.report, set()
-        for candidate, split in choose(self._candidates(), self._request, report):
-            try:
-                for example in self._examples(candidate, split):
-                    report.examples[split] += 1
-                    yield example
-            except _LeftOut as cause:
-                leave_out(report, cause.code)
-            except (Conflict, NotFound, TooLarge) as error:
-                leave_out(report, _CAUSES.get(type(error), "changed"))
-            else:
-                report.used += 1
-                report.tasks[split] += candidate.task not in tasks
-                tasks.add(candidate.task)
-
-    def _candidates(self) -> Iterator[Candidate]:
-        selection = Selection(**{name: value for name, value in self._request if name in Selection.model_fields})
-        for page in pages(self._service.store, scan_for(self._run, selection)):
-            yield from (_candidate(found.rollout_id, Head.read(found.head)) for found in page)
-
-    def _examples(self, candidate: Candidate, split: Split) -> Iterator[RolloutExample]:
-        def look(rollout: Rollout) -> Snapshot:
-            head = rollout.with_arrays()
-            if head.mask_codes:
-                raise _LeftOut("masked", "it was masked after it was chosen")
-            if _candidate(candidate.rollout_id, head) != candidate:
-                raise Conflict("fact_conflict", "it changed after it was chosen")
-            return service.sealer.look(head.view, rollout)
-
-        service, decode = self._service, self._decode
-        looking = service.lane.run(Key(self._run, candidate.rollout_id), look)
-        snapshot = asyncio.run_coroutine_threadsafe(looking, self._loop).result()
-        if snapshot.verdict.ending not in (None, "completed"):  # a head of format 1 does not say
-            raise _LeftOut(str(snapshot.verdict.ending), "it did not run to its end")
-        lengths = (call.length for plan in snapshot.verdict.plans for call in plan)
-        service.sealer.limits.require_expandable(lengths, "samples")
-        for sample in _samples(service.delivery.one(snapshot)):
-            for turn in sample["turns"]:
-                prompt, generation = sample["token_ids"][: turn.start], sample["token_ids"][turn.start : turn.end]
-                yield RolloutExample(
-                    split=split,
-                    rollout_id=candidate.rollout_id,
-                    model_call_id=turn.model_call_id,
-                    task_id=candidate.task_id,
-                    group_id=candidate.group_id,
-                    reward=candidate.reward,
-                    prompt_token_ids=prompt,
-                    generation_token_ids=generation,
-                    problem=decode(prompt.tolist()) if decode else None,
-                    answer=decode(generation.tolist()) if decode else None,
-                )
+async def examples_by_rollout(
+    service: Service,
+    run: str,
+    request: RolloutExamplesRequest,
+    decode: Decode | None,
+    report: RolloutReport,
+    share: Share,
+) -> AsyncGenerator[Iterator[RolloutExample], None]:
+    """``report`` is complete once the examples have all been read."""
+    tasks = set()
+    chosen = await in_worker(service.side_workers, choose, _candidates(service.store, run, request), request, report)
+    for candidate, split in chosen:
+        (delivery,) = await deliver(service, [Look(Key(run, candidate.rollout_id), View(format="samples"))], share)
+        if isinstance(delivery, RollstitchError):
+            leave_out(report, _CAUSES.get(type(delivery), "changed"))
+            continue
+        if cause := _cause_to_leave_out(candidate, delivery, service.limits.max_output_tokens):
+            leave_out(report, cause)
+        else:
+            yield _examples(delivery, split, decode, report)
+            report.used += 1
+            report.tasks[split] += candidate.task not in tasks
+            tasks.add(candidate.task)
+        share.add_reply(-delivery.size)
 
 
-class _LeftOut(Conflict):
-    pass
+def _candidates(store: Store, run: str, request: RolloutExamplesRequest) -> Iterator[Candidate]:
+    selection = Selection(**{name: value for name, value in request if name in Selection.model_fields})
+    for page in pages(store, scan_for(run, selection)):
+        for found in page:
+            head = Head.read(found.head)
+            reward, group_id, task_id = map(head.facts.get, ("reward", "group_id", "task_id"))
+            yield Candidate(found.rollout_id, head.state, bool(head.mask_codes), reward, group_id, task_id, head.ending)
 
 
-def _candidate(rollout_id: str, head: Head) -> Candidate:
-    fact = head.facts.get
-    return Candidate(
-        rollout_id, head.state, bool(head.mask_codes), fact("reward"), fact("group_id"), fact("task_id"), head.ending
-    )
+def _cause_to_leave_out(candidate: Candidate, delivery: Delivery, most_tokens: int) -> str | None:
+    """Any that its head did not show when it was chosen."""
+    now = delivery.trajectory
+    if now.mask_sample:
+        return "masked"
+    if (now.reward, now.group_id, now.task_id) != (candidate.reward, candidate.group_id, candidate.task_id):
+        return "changed"
+    if delivery.spelt_out_tokens > most_tokens:
+        return "too_large"
+    return None if now.ending == "completed" else now.ending
 
 
-def _samples(delivered: Any) -> Iterable[Mapping[str, Any]]:
-    """The fields of each checked sample. A large trajectory is delivered lazily."""
-    is_lazy = isinstance(delivered, LazyMap)
-    trajectory = delivered if is_lazy else vars(delivered)
-    if trajectory["mask_sample"]:
-        raise _LeftOut("masked", "its samples failed their check")
-    samples: Iterable[Mapping[str, Any]] = trajectory["samples"].items if is_lazy else map(vars, trajectory["samples"])
-    return samples
+def _examples(
+    delivery: Delivery, split: Split, decode: Decode | None, report: RolloutReport
+) -> Iterator[RolloutExample]:
+    trajectory = delivery.trajectory
+    for sample in delivery.samples():
+        for turn in sample.turns:
+            prompt, generation = sample.token_ids[: turn.start], sample.token_ids[turn.start : turn.end]
+            report.examples[split] += 1
+            yield RolloutExample(
+                split=split,
+                rollout_id=trajectory.rollout_id,
+                model_call_id=turn.model_call_id,
+                task_id=trajectory.task_id,
+                group_id=trajectory.group_id,
+                reward=trajectory.reward,
+                prompt_token_ids=prompt,
+                generation_token_ids=generation,
+                problem=decode(prompt.tolist()) if decode else None,
+                answer=decode(generation.tolist()) if decode else None,
+            )

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +12,17 @@ import orjson
 
 from rollstitch.evidence.schema import LARGEST_COUNT
 from rollstitch.evidence.vectors import among, counts, numbers
+from rollstitch.ledger import rows
 from rollstitch.records.replies import PublicRecord
 from rollstitch.wire.arrays import Array
 
 Rows = Sequence[Sequence[Any]]
+_OF_A_BREAK = itemgetter("model_call_id", "nearest_call_id", "position", "region", "cause")
 _NOTHING: Mapping[str, Any] = {}
 
 
 class Record(NamedTuple):
-    """A public record with its long parts as they are stored: rows in field order, and digests as integers."""
+    """A public record with its long parts as they are stored: as rows, with digests as integers."""
 
     rollout_id: str
     state: str
@@ -34,11 +37,10 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, record: PublicRecord) -> "Record":
-        reasons, breaks = (
-            [list(vars(each).values()) for each in part] for part in (record.mask_reasons, record.breaks)
-        )
+        reasons = list(map(rows.MASK_REASON.row_of, record.mask_reasons))
+        breaks = list(map(rows.BREAK.row_of, record.breaks))
         calls = [
-            list((vars(call) | {"prompt_digest": call.prompt_digest and int(call.prompt_digest, 16)}).values())
+            rows.CALL.row(**vars(call) | {"prompt_digest": call.prompt_digest and int(call.prompt_digest, 16)})
             for call in record.calls
         ]
         head = record.rollout_id, record.state, record.attempt, record.mode, record.mask_codes
@@ -63,8 +65,9 @@ class Reading:
         ids, _, attempts, modes, _, facts, endings, reasons, calls, breaks = zip(*records, strict=True)
         for row, (why, where) in enumerate(zip(reasons, breaks, strict=True), len(self.rollouts["rollout_id"])):
             if why or where:
-                self.mask_reasons += [(row, code, len(call_ids), detail) for code, call_ids, detail in why]
-                self.breaks += [(row, *cells[:4], cells[7]) for cells in where]
+                for reason in map(rows.MASK_REASON.named, why):
+                    self.mask_reasons.append((row, reason["code"], len(reason["call_ids"]), reason["detail"]))
+                self.breaks += [(row, *_OF_A_BREAK(rows.BREAK.named(each))) for each in where]
         tasks, groups, metadata = ([each.get(name) for each in facts] for name in ("task_id", "group_id", "metadata"))
         manifests, indexes, keys = zip(*map(_sample, metadata), strict=True)
         columns: dict[str, Any] = {
@@ -86,26 +89,29 @@ class Reading:
             self.rollouts[name] += cells
         self._add_calls(list(chain.from_iterable(calls)), np.repeat(numbers(columns["reward"]), columns["calls"]))
 
-    def _add_calls(self, rows: Rows, rewards: Array) -> None:
-        columns = list(zip(*rows, strict=True)) or [()] * 13
-        ids, parents, dispositions, digests, prompts, generated, models, versions, finishes, _, _, metadata, steps = (
-            columns
-        )
+    def _add_calls(self, stored: Rows, rewards: Array) -> None:
+        column = rows.CALL.columns(stored)
+        ids, dispositions, metadata = column["model_call_id"], column["disposition"], column["metadata"]
         if self._gain_key is None:
             gains = np.where(among(dispositions, ["trained"]), rewards, np.nan)
         else:
             gains = numbers([_finite((each or _NOTHING).get(self._gain_key)) for each in metadata])
         arrays = {
-            "to_parent": counts(_distances(ids, parents)),
-            "step": counts(steps),
+            "to_parent": counts(_distances(ids, column["parent_call_id"])),
+            "step": counts(column["step"]),
             "gain": gains,
-            "generated_tokens": counts(generated),
-            "prompt_digest": np.array([digest or 0 for digest in digests], np.uint64),
-            "prompt_tokens": counts(prompts),
+            "generated_tokens": counts(column["generated_tokens"]),
+            "prompt_digest": np.array([digest or 0 for digest in column["prompt_digest"]], np.uint64),
+            "prompt_tokens": counts(column["prompt_tokens"]),
         }
-        families = list(map(_family, models, versions, metadata))
-        texts = {"model_call_id": ids, "disposition": dispositions, "family": families, "finish_reason": finishes}
-        arrays |= {name: np.fromiter(self._shared(cells), object, len(rows)) for name, cells in texts.items()}
+        families = list(map(_family, column["model"], column["weight_versions"], metadata))
+        texts = {
+            "model_call_id": ids,
+            "disposition": dispositions,
+            "family": families,
+            "finish_reason": column["finish_reason"],
+        }
+        arrays |= {name: np.fromiter(self._shared(cells), object, len(stored)) for name, cells in texts.items()}
         for name, array in arrays.items():
             self._calls[name].append(array)
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from starlette.responses import Response
-
 from rollstitch.evidence import Evidence, combine, enrich, report, tables
 from rollstitch.evidence.flat import sendable
 from rollstitch.evidence.formats import table_file
@@ -16,51 +14,49 @@ from rollstitch.server.http.access import READ
 from rollstitch.server.http.exchange import Exchange
 from rollstitch.server.http.negotiation import DOCUMENTS, body_type
 from rollstitch.server.http.routing import Routes
-from rollstitch.server.settings import MIB
-from rollstitch.wire import body, encoding
+from rollstitch.wire import encoding
 from rollstitch.wire.parsing import parse_document
 
-routes = Routes()
+routes = Routes(is_side_work=True)
 _PAGE, _FILE = ("text/html", encoding.MSGPACK), ("application/octet-stream", encoding.MSGPACK)
 
 
 @routes.add("POST", "/v1/evidence/extract", READ, body=Extraction, reply=EvidenceDocument)
-async def extract_evidence(exchange: Exchange) -> Response:
+async def extract_evidence(exchange: Exchange) -> None:
     """The evidence of the run, or of a filter within it, as canonical JSON. In msgpack, a bin of those bytes."""
     request = await exchange.document(Extraction)
-    return await _exactly(exchange, lambda: extract_run(exchange.service.store, exchange.run, request).to_bytes())
+    await _exactly(exchange, lambda: extract_run(exchange.service.store, exchange.run, request).to_bytes())
 
 
 @routes.add("POST", "/v1/evidence/verify", READ, body=EvidenceDocument, reply=Verification)
-async def verify_evidence(exchange: Exchange) -> Response:
+async def verify_evidence(exchange: Exchange) -> None:
     """Checks a document's exact bytes, its SHA-256, its schema and its references."""
     media_type = body_type(exchange.content_type, DOCUMENTS)
-    pieces = body.pieces(exchange.request, exchange.settings.max_record_mb * MIB, exchange.service.workers)
-    data = b"".join([piece async for piece, _ in pieces])
+    data = await exchange.body()
 
     def verify() -> Verification:
         sent = parse_document(data, media_type) if media_type == encoding.MSGPACK else data
         return Verification.of(Evidence.from_request(sent))
 
-    return await exchange.stream(verify)
+    await exchange.reply_with(verify)
 
 
 @routes.add("POST", "/v1/evidence/combine", READ, body=Combination, reply=EvidenceDocument)
-async def combine_evidence(exchange: Exchange) -> Response:
+async def combine_evidence(exchange: Exchange) -> None:
     """One document from several, whatever their order."""
     request = await exchange.document(Combination)
-    return await _exactly(exchange, lambda: combine(request.evidence).to_bytes())
+    await _exactly(exchange, lambda: combine(request.evidence).to_bytes())
 
 
 @routes.add("POST", "/v1/evidence/enrich", READ, body=Enrichment, reply=EvidenceDocument)
-async def enrich_evidence(exchange: Exchange) -> Response:
+async def enrich_evidence(exchange: Exchange) -> None:
     """The document with outside rows attached. A row that does not join is an error."""
     request = dict(await exchange.document(Enrichment))
-    return await _exactly(exchange, lambda: enrich(request.pop("evidence"), **request).to_bytes())
+    await _exactly(exchange, lambda: enrich(request.pop("evidence"), **request).to_bytes())
 
 
 @routes.add("POST", "/v1/evidence/tables", READ, body=Tabulation, reply=dict[str, dict[str, list[Any]]])
-async def evidence_tables(exchange: Exchange) -> Response:
+async def evidence_tables(exchange: Exchange) -> None:
     """Family by scene, all steps by scene and the risk set, each as its columns."""
     request = await exchange.document(Tabulation)
 
@@ -68,27 +64,23 @@ async def evidence_tables(exchange: Exchange) -> Response:
         found = tables(request.evidence, request.horizon)
         return {name: dict(sendable(table).columns) for name, table in found.items()}
 
-    return await exchange.stream(columns)
+    await exchange.reply_with(columns)
 
 
 @routes.add("POST", "/v1/evidence/export", READ, body=TableExport, reply=bytes, gives=_FILE)
-async def export_evidence(exchange: Exchange) -> Response:
+async def export_evidence(exchange: Exchange) -> None:
     """One table as a Parquet or CSV file."""
     request = await exchange.document(TableExport)
-    return await _exactly(exchange, lambda: table_file(request))
+    await _exactly(exchange, lambda: table_file(request))
 
 
 @routes.add("POST", "/v1/evidence/report", READ, body=Tabulation, reply=str, gives=_PAGE)
-async def evidence_report(exchange: Exchange) -> Response:
+async def evidence_report(exchange: Exchange) -> None:
     """One self-contained HTML page."""
     request = await exchange.document(Tabulation)
-    response = await _exactly(exchange, lambda: report(request.evidence, request.horizon).encode())
-    response.headers["Content-Security-Policy"] = POLICY
-    return response
+    exchange.reply_headers["Content-Security-Policy"] = POLICY
+    await _exactly(exchange, lambda: report(request.evidence, request.horizon).encode())
 
 
-async def _exactly(exchange: Exchange, make: Callable[[], bytes]) -> Response:
-    def content() -> bytes:
-        return encoding.pack(make()) if exchange.reply_type == encoding.MSGPACK else make()
-
-    return Response(await exchange.service.workers.run(content), media_type=exchange.reply_type)
+async def _exactly(exchange: Exchange, make: Callable[[], bytes]) -> None:
+    await (exchange.reply_with(make) if exchange.reply_type == encoding.MSGPACK else exchange.reply_bytes(make))

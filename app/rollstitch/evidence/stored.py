@@ -8,10 +8,10 @@ from rollstitch.evidence.document import Evidence
 from rollstitch.evidence.extraction import extract_stored
 from rollstitch.evidence.reading import Record
 from rollstitch.evidence.requests import Extraction
-from rollstitch.ledger import log
+from rollstitch.ledger import rows
 from rollstitch.ledger.head import Head
 from rollstitch.records.requests import Selection
-from rollstitch.service.catalog import pages, scan_for
+from rollstitch.service.queries import pages, scan_for
 from rollstitch.store.protocol import Found, Store
 
 
@@ -26,10 +26,11 @@ def stored_records(store: Store, run: str, selection: Selection) -> Iterator[Fou
 
 def _record(found: Found) -> Record:
     head = Head.read(found.head)
+    state, parts = "open" if head.is_stale else head.state, {}
     try:
-        details = () if head.state == "open" else log.verified(found.record or b"")[:3]
-    except log.Corrupt:
-        details, head.mask_codes = (), ["store_corrupt"]
-    return Record(
-        found.rollout_id, head.state, head.attempt, head.mode, head.mask_codes, head.facts, head.ending, *details
-    )
+        if state != "open":
+            parts = rows.RECORD.named(rows.verified(found.record or b""))
+            del parts["refusals"]
+    except rows.Corrupt:
+        head.mask_codes = ["store_corrupt"]
+    return Record(found.rollout_id, state, head.attempt, head.mode, head.mask_codes, head.facts, head.ending, **parts)

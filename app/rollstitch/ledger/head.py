@@ -1,19 +1,17 @@
-"""A rollout's head: the little that changes. Its field order is the stored format."""
+"""A rollout's head: the little that changes."""
 
+import os
 import time
-from dataclasses import dataclass, field, fields
-from operator import attrgetter
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import orjson
 
 from rollstitch.errors import Conflict, shown
-from rollstitch.ledger import log
+from rollstitch.ledger import rows
 from rollstitch.records.endings import Ending
 from rollstitch.records.requests import FIXED_FACTS, ONE_CHAIN_MODES, Mode, OptionalField, State, View
-from rollstitch.records.trajectory import Metrics
 from rollstitch.records.validation import validated
-from rollstitch.store.protocol import Filing
 
 TOUCH_SECONDS = 1.0
 _LASTING_FACTS: tuple[str, ...] = ("group_id", "task_id")
@@ -33,21 +31,50 @@ class Head:
     # The first seal's view, the calls that its filter excluded, and its verdict.
     mode: Mode | None = None
     require: list[OptionalField] = field(default_factory=list)
-    excluded: list[str] = field(default_factory=list)
+    excluded: list[str] | None = field(default_factory=list)  # None until the filter has been applied
     mask_codes: list[str] = field(default_factory=list)
-    metrics: list[Any] | None = None
-    late_reasons: list[list[Any]] = field(default_factory=list)  # found only when the samples were built
+    metrics: rows.Cells | None = None
+    late_reasons: list[rows.Cells] = field(default_factory=list)  # found only when the samples were built
     damaged: bool = False  # it, or the public record, failed its checksum
     ending: Ending | None = None
     touched: float = 0.0  # when a record last arrived, to within `TOUCH_SECONDS`
     sealed_keys: list[str] = field(default_factory=list)  # of the metadata that seals added
+    is_stale: bool = False  # it is sealed, and the verdict here and in its public record has yet to catch up
 
     @classmethod
     def read(cls, stored: bytes) -> "Head":
         try:
-            return cls(*log.verified(stored))
-        except log.Corrupt:
+            return cls(**rows.HEAD.named(rows.verified(stored)))
+        except rows.Corrupt:
             return cls(0, time.time_ns() // 1000, damaged=True, mask_codes=["store_corrupt"])
+
+    def stored(self) -> bytes:
+        return rows.checksummed(rows.HEAD.row_of(self))
+
+    def sealed(self, facts: dict[str, Any], view: View) -> "Head":
+        """This head as a first seal leaves it, before the verdict."""
+        return replace(
+            self,
+            state="sealed",
+            facts=facts,
+            sealed_keys=self.sealed_keys_with(facts),
+            snapshot_id=os.urandom(16).hex(),
+            version=1,
+            sealed_at=time.time(),
+            mode=view.mode,
+            require=sorted(set(view.require)),
+            excluded=None,
+            is_stale=True,
+        )
+
+    def rehearsed(self, facts: dict[str, Any]) -> "Head":
+        """This head with a dry run's facts."""
+        head, is_sealed = replace(self, facts=facts), self.state != "open"
+        if not is_sealed or facts.get("exclude") != self.facts.get("exclude"):
+            head.excluded = None
+        if any(facts.get(name) != self.facts.get(name) for name in FIXED_FACTS):
+            head.snapshot_id, head.version = None, 0  # another trajectory must not be able to retire the snapshot
+        return head
 
     @property
     def view(self) -> View:
@@ -75,29 +102,30 @@ class Head:
         metadata = {key: value for key, value in self.facts.get("metadata", {}).items() if key not in sealed}
         return labels | {"metadata": metadata} if metadata else labels
 
-    def note_sealed_keys(self, facts: dict[str, Any]) -> None:
-        self.sealed_keys += sorted(facts.get("metadata", {}).keys() - self.facts.get("metadata", {}).keys())
+    def sealed_keys_with(self, facts: dict[str, Any]) -> list[str]:
+        return self.sealed_keys + sorted(facts.get("metadata", {}).keys() - self.facts.get("metadata", {}).keys())
 
     def standing(self) -> dict[str, int]:
         """What the rollout adds to its run's totals."""
         if self.metrics is None:
             return {"open": 1}
-        metrics = Metrics(*self.metrics)
+        metrics = rows.METRICS.named(self.metrics)
         return {
             "sealed": 1,
             "retired": self.state == "retired",
             "masked": bool(self.mask_codes),
-            "tokens_sealed": metrics.generated_tokens_captured,
-            "tokens_delivered": metrics.generated_tokens_delivered,
+            "tokens_sealed": metrics["generated_tokens_captured"],
+            "tokens_delivered": metrics["generated_tokens_delivered"],
             **{f"reason:{code}": 1 for code in self.mask_codes},
         }
 
-    def filing(self) -> Filing:
+    def labels(self) -> list[str]:
+        """What a listing finds it by."""
         labels = [label("state", self.state), *(label("mask_reason", code) for code in self.mask_codes)]
         labels += [label(name, self.facts[name]) for name in ("group_id", "task_id") if name in self.facts]
-        if self.state != "open":
+        if self.metrics is not None:
             labels.append(label("masked", bool(self.mask_codes)))
-        return Filing(log.checksummed(_VALUES(self)), self.opened, labels)
+        return labels
 
     def check_attempt(self, attempt: int | None) -> None:
         if attempt not in (None, self.attempt) and not self.damaged:  # a damaged head has forgotten its attempt
@@ -120,9 +148,6 @@ class Head:
             else:
                 facts[name] = value
         return facts
-
-
-_VALUES = attrgetter(*(each.name for each in fields(Head)))
 
 
 def overridden(facts: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:

@@ -2,71 +2,103 @@
 
 A resend changes nothing, other content under the same id is a conflict, and only the tokens that the tree lacks are
 stored. What is admitted waits in ``unsaved`` until the caller has made it durable.
+
+A *window* is a ledger that starts part of the way through its log. It admits a delta as the whole one would, once it
+has recalled the earlier entries that name the delta and its base. So a push never costs a replay of the history.
 """
 
-from collections.abc import Iterable
-from itertools import takewhile
-from operator import eq
-from typing import Any, NamedTuple
-
-from xxhash import xxh3_64_intdigest
+from collections.abc import Collection, Iterable
+from copy import copy
 
 from rollstitch.errors import Conflict, Invalid, RollstitchError
-from rollstitch.ledger import log
-from rollstitch.ledger.log import Call, Note, Receipt, Row
+from rollstitch.ledger import rows
+from rollstitch.ledger.arrival import Admissible, Arrival, Base
+from rollstitch.ledger.log import Call, LogRow, Note, Receipt, read_entry
 from rollstitch.ledger.tree import Buffer, Segment, TokenTree, digest_text, extend_digest
-from rollstitch.records.capture import BadRecord, Capture, Event, Record
-from rollstitch.records.carrier import CARRIER_FIELDS
+from rollstitch.records.capture import BadRecord, Event
+from rollstitch.records.media import shared_spans
 from rollstitch.wire.arrays import TOKEN_BYTES
 
 _ENTRY_OVERHEAD = 700  # bytes of Python objects around each entry, for the cache's account
 _SMALL_PAYLOAD = 8192  # bytes
 _LONGEST_REASON = 1000
 _KEPT_OF_AN_EVENT = ("finish_reason", "side_call", "created_at", "model", "metadata")
-_IN_PAYLOAD = frozenset([*CARRIER_FIELDS, "routed_experts", "output_items"])
 
 
-class Base(NamedTuple):
-    id: str | None = None
-    length: int | None = 0
-    digest: str | None = None
+class NeedsWholeLog(Exception):
+    """A window holds too little to decide."""
+
+
+def names_needed(record: Admissible) -> Collection[str] | None:
+    """The call ids that a window must recall to admit the record. None if it takes the whole tree."""
+    if not isinstance(record, Arrival):
+        return [record.model_call_id or ""]
+    base = record.base
+    # A prompt that is mostly spelt out costs about as much to read as the log does, and needs it to be stored once.
+    is_spelt_out = base.length is not None and len(record.tokens) > base.length * TOKEN_BYTES
+    if base.id is None or is_spelt_out or record.fields.get("media"):
+        return None
+    return [record.model_call_id, base.id]
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, start: int = 0) -> None:
+        self.start = start  # above 0 in a window
+        self.length = start  # of the log, as far as it has been replayed or added to
+        self.recalled: set[str] = set()
         self.tree = TokenTree()
         self.calls: dict[str, Call] = {}  # in the tree
         self.unplaced: dict[str, list[Call]] = {}  # deltas whose base is absent or wrong
         self.notes: dict[str, dict[str, Note]] = {"begin": {}, "cancel": {}, "lost": {}, "conflict": {}}
         self.refusals: dict[tuple[str, str], Note] = {}  # by call id and the kind of record refused
         self.entries: list[Call | Note] = []
-        self.unsaved: list[Row] = []
+        self.unsaved: list[LogRow] = []
         self.frozen = False
         self.retired = False
         self.corrupt = False
-        self.size = 0
+        self._size = 0
         self._waiting: dict[str | None, list[Call]] = {}  # the unplaced, by the base that they wait for
         self._receipts: dict[str, Receipt] = {}  # all that is left of the calls once retired
 
+    @property
+    def size(self) -> int:
+        """Roughly, in bytes."""
+        return self._size + self.tree.memory
+
     def replay(self, entries: Iterable[bytes]) -> None:
         for stored in entries:
-            self.size += len(stored) + _ENTRY_OVERHEAD
-            try:
-                kind, *values = log.verified(stored)
-            except log.Corrupt:
-                self.corrupt = True
-                self.entries.append(Note("corrupt", ""))
-                continue
-            self._apply(Call(*values) if kind == "capture" else Note(kind, *values))
+            self._add(read_entry(stored), len(stored))
 
-    def admit(self, record: Record) -> bool:
+    def recall(self, names: Iterable[str], entries: Iterable[tuple[int, bytes]]) -> None:
+        """Takes, with its place, every entry that has one of these names."""
+        self.recalled.update(names)
+        for index, stored in entries:
+            if index < self.start:
+                self._size += len(stored) + _ENTRY_OVERHEAD
+                self._apply(read_entry(stored))
+
+    def snapshot(self) -> "Ledger":
+        """A copy that another thread may read. The tree is shared, since it only grows."""
+        snapshot = copy(self)
+        snapshot.unsaved = list(self.unsaved)
+        snapshot.calls, snapshot.refusals = dict(self.calls), dict(self.refusals)
+        snapshot.unplaced = {call_id: list(copies) for call_id, copies in self.unplaced.items()}
+        snapshot.notes = {kind: dict(notes) for kind, notes in self.notes.items()}
+        return snapshot
+
+    def admit(self, record: Admissible) -> bool:
         """True if the record is new, False if it changes nothing. Raises if it is refused."""
-        if isinstance(record, Capture):
+        if isinstance(record, Arrival):
             return self._admit_capture(record)
         if isinstance(record, Event):
             return self._admit_event(record)
         self._remember_refusal(record)
         raise Invalid(record.code, record.detail)
+
+    def add_piece(self, call_id: str, piece: bytes) -> int:
+        """Returns its place. It means nothing until a capture names it."""
+        self._append(Note("piece", call_id), piece)
+        return self.length - 1
 
     def captured(self, call_id: str) -> bool:
         return call_id in self.calls or call_id in self.unplaced or call_id in self._receipts
@@ -82,7 +114,7 @@ class Ledger:
     def remnant(self) -> "Ledger":
         """A ledger without tokens that still tells a resend from a late writer."""
         remnant = Ledger()
-        receipts = {call_id: self._receipt(call_id) for call_id in (*self.calls, *self.unplaced)}
+        receipts = {call_id: rows.RECEIPT.row_of(self._receipt(call_id)) for call_id in (*self.calls, *self.unplaced)}
         events = {kind: list(notes) for kind, notes in self.notes.items()}
         remnant._append(Note("retired", "", {"receipts": receipts, "events": events}))
         return remnant
@@ -103,51 +135,65 @@ class Ledger:
         if not self.frozen and (call_id, record.kind) not in self.refusals:
             self._append(Note("refused", call_id, {"of": record.kind, "code": record.code, "detail": record.detail}))
 
-    def _admit_capture(self, capture: Capture) -> bool:
-        call_id, prompt = capture.model_call_id, capture.prompt_token_ids.tobytes()
-        fields, carried, payload, content = log.split(capture)
-        base, sent_as = _base_of(capture), None
-        if base.id is not None:
-            sent_as = xxh3_64_intdigest(prompt, xxh3_64_intdigest(f"{base.id} {base.length} {base.digest}".encode()))
+    def _admit_capture(self, arrival: Arrival) -> bool:
+        call_id, base = arrival.model_call_id, arrival.base
+        if self.start and not self._holds_enough_for(arrival):
+            raise NeedsWholeLog
         start = self._place_of(base)
-        if start is not None and capture.prompt_length not in (None, start[1] + len(capture.prompt_token_ids)):
+        if start is not None and arrival.prompt_length not in (None, start[1] + len(arrival.prompt) // TOKEN_BYTES):
             start = None  # a Gym delta whose cum_len shows that this is not the parent it was cut from
-        if self.captured(call_id) and self._is_resend(call_id, content, sent_as, self._digest(base, start, prompt)):
+        is_known = self.captured(call_id)
+        if is_known and self._is_resend(arrival, self._digest(base, start, arrival.prompt)):
             return False
         # A new call is too late whatever its base, and asking for its full prompt would cost a request a call.
-        may_help = not self.frozen or self.captured(call_id)
-        if start is None and may_help and capture.prompt_base and capture.prompt_base.get("must_exist"):
+        if start is None and arrival.must_exist and (is_known or not self.frozen):
             raise Conflict("base_unknown", f"prompt_base does not match a stored call {base.id}; send the full prompt")
         if self.frozen:
             raise self._too_late()
 
-        # A stated null leaves no trace in the payload, and must come back as it was sent.
-        fields |= {name: None for name in capture.model_fields_set & _IN_PAYLOAD if getattr(capture, name) is None}
-        if capture.prompt_base:
-            fields["prompt_base"] = [base.id, base.length]
-        tail = prompt + capture.generation_token_ids.tobytes()
-        if start is not None:
-            segment, known = self.tree.follow(*start, tail)
-            base, tail = Base(segment.owner(known) if known else None, known), tail[(known - start[1]) * TOKEN_BYTES :]
-        generated = len(capture.generation_token_ids)
         call = Call(
-            call_id, content, None, base.id, base.length, tail, generated, fields, carried, sent_as, base.digest
+            id=call_id,
+            content=arrival.content,
+            prompt_digest=None,
+            base=base.id,
+            base_length=base.length,
+            tail=arrival.tokens,
+            generated=arrival.generated,
+            fields=dict(arrival.fields),
+            carried=arrival.carried,
+            sent_as=arrival.sent_as,
+            claimed_digest=base.digest,
+            pieces=arrival.pieces,
         )
-        if capture.media and start is not None and base.id is not None:
-            inherited = self.calls[base.id].fields.get("media") or []
-            call.media_from_base = len(list(takewhile(bool, map(eq, inherited, capture.media))))
-            fields["media"] = capture.media[call.media_from_base :]
-        if len(payload) <= _SMALL_PAYLOAD:
+        if start is not None:
+            self._shorten(call, *start)
+        payload = None if arrival.pieces else b"".join(arrival.payload)
+        if payload and len(payload) <= _SMALL_PAYLOAD:
             call.payload = payload
-            self.size += len(payload)
+            self._size += len(payload)
         self._append(call, payload)
         return True
 
-    def _is_resend(self, call_id: str, content: bytes, sent_as: int | None, prompt_digest: int | None) -> bool:
+    def _holds_enough_for(self, arrival: Arrival) -> bool:
+        base = arrival.base
+        if arrival.model_call_id in self.unplaced or base.id in self.unplaced:
+            return False
+        return base.id not in self.calls or self._place_of(base) is not None
+
+    def _shorten(self, call: Call, segment: Segment, length: int) -> None:
+        """Leaves out the tokens and the media that the tree has, from its base's place on."""
+        segment, known = self.tree.follow(segment, length, call.tail)
+        call.base, call.base_length, call.claimed_digest = segment.owner(known) if known else None, known, None
+        call.base_digest, call.tail = segment.digest(known), call.tail[(known - length) * TOKEN_BYTES :]
+        if call.base is not None and (media := call.fields.get("media")):
+            call.media_from_base = shared_spans(self.calls[call.base].fields.get("media") or [], media)
+            call.fields["media"] = media[call.media_from_base :]
+
+    def _is_resend(self, arrival: Arrival, prompt_digest: int | None) -> bool:
         """False where a missing base prevents the comparison: both are kept, and compared when it arrives."""
-        first = self._receipt(call_id)
-        if content == first.content:
-            if sent_as in first.sent_as:
+        first = self._receipt(call_id := arrival.model_call_id)
+        if arrival.content == first.content:
+            if arrival.sent_as in first.sent_as:
                 return True
             if prompt_digest is None or first.prompt_digest is None:
                 return False
@@ -194,30 +240,39 @@ class Ledger:
         if call is None:
             return None
         length = call.length if base.length is None else base.length
-        if length > call.length or (
-            base.digest is not None and base.digest != digest_text(call.segment.digest(length))
-        ):
+        segment = call.segment.holding(length)
+        if length > call.length or 0 < segment.start >= length:  # the second is before a window's tokens begin
             return None
-        return call.segment.holding(length), length
+        if base.digest is not None and base.digest != digest_text(segment.digest(length)):
+            return None
+        return segment, length
 
     def _append(self, entry: Call | Note, payload: bytes | None = None) -> None:
+        self._add(entry, 0)
+        self.unsaved.append(row := LogRow(entry.stored(), payload))
+        self._size += len(row.entry)
+
+    def _add(self, entry: Call | Note, stored_bytes: int) -> None:
+        if isinstance(entry, Call):
+            entry.index = self.length
+        self.entries.append(entry)
+        self.length += 1
+        self._size += stored_bytes + _ENTRY_OVERHEAD
         self._apply(entry)
-        stored = log.checksummed(entry.to_entry())
-        self.size += len(stored) + _ENTRY_OVERHEAD
-        self.unsaved.append(Row(stored, payload))
 
     def _apply(self, entry: Call | Note) -> None:
-        self.entries.append(entry)
         if isinstance(entry, Call):
-            entry.index = len(self.entries) - 1
             self._place_with_dependants(entry)
         elif entry.kind == "refused":
             self.refusals[entry.id, entry.fields["of"]] = entry
         elif entry.kind == "retired":
             self.frozen = self.retired = True
-            self._receipts = {call_id: Receipt(*values) for call_id, values in entry.fields["receipts"].items()}
+            receipts = entry.fields["receipts"]
+            self._receipts = {call_id: Receipt(**rows.RECEIPT.named(row)) for call_id, row in receipts.items()}
             self.notes = {kind: dict.fromkeys(ids, entry) for kind, ids in entry.fields["events"].items()}
-        else:
+        elif entry.kind == "corrupt":
+            self.corrupt = True
+        elif entry.kind != "piece":
             self.notes[entry.kind][entry.id] = entry
 
     def _place_with_dependants(self, call: Call) -> None:
@@ -236,13 +291,17 @@ class Ledger:
 
     def _place(self, call: Call) -> bool:
         start = self._place_of(Base(call.base, call.base_length, call.claimed_digest))
+        if self.start and call.id in self.calls:
+            return False  # two copies can be compared only in the whole tree
+        if start is None and self.start and call.base_length and call.base_digest is not None:
+            start = self.tree.new_root(call.base_length, call.base_digest), call.base_length
         if start is None:
             return False
         length = start[1] + len(call.tail) // TOKEN_BYTES
         if call.base_length is None and call.fields.get("cum_len") not in (None, length):
             return False
         call.base_length, call.length, call.prompt_length = start[1], length, length - call.generated
-        if call.media_from_base:
+        if call.media_from_base and not self.start:
             call.fields["media"] = (
                 self.calls[call.base or ""].fields["media"][: call.media_from_base] + call.fields["media"]
             )
@@ -262,10 +321,3 @@ class Ledger:
             f"rollout_{state}",
             f"the rollout is {state}; seal with wait_seconds to let late calls in, or open a new attempt",
         )
-
-
-def _base_of(capture: Capture) -> Base:
-    if capture.prompt_is_delta:
-        return Base(capture.parent_call_id, None)
-    base: Any = capture.prompt_base
-    return Base(base["model_call_id"], base["length"], base.get("digest")) if base else Base()

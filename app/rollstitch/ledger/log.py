@@ -1,53 +1,21 @@
-"""What a rollout's log holds: one row per record, as a small entry and, for a capture, a payload of its arrays.
+"""What a rollout's log holds: a small entry for each record and, for a capture, a payload of its arrays."""
 
-Entries and payloads are msgpack lists behind a checksum. Their field order is the stored format.
-"""
-
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import msgpack
-import orjson
-from xxhash import xxh3_64_digest, xxh3_128
-
+from rollstitch.ledger import rows
 from rollstitch.ledger.tree import Segment
-from rollstitch.records.capture import Capture
 from rollstitch.records.carrier import CARRIER_FIELDS, Carrier
-from rollstitch.records.experts import Routes, narrowed
+from rollstitch.records.experts import Routes
 from rollstitch.records.media import Span, sorted_spans
-from rollstitch.wire import arrays, encoding
-from rollstitch.wire.arrays import Array
+from rollstitch.wire import arrays
 
-_CHECKSUM_BYTES = 8
 _NOWHERE = Segment()
-_KEPT_ELSEWHERE = frozenset(
-    ["rollout_id", "model_call_id", "prompt_token_ids", "generation_token_ids", "generation_log_probs"]
-).union(CARRIER_FIELDS, ["routed_experts", "output_items", "prompt_base"])
-_FIELD_ORDER = {name: place for place, name in enumerate(Capture.model_fields)}
-# How a record was encoded is no part of its content.
-_ENCODING = frozenset(["attempt", "schema_version", "prompt_is_delta", "prompt_base", "routed_experts_start"])
-_ZERO_MEANS_SOMETHING = frozenset(["temperature", "token_item_index"])
 
 
-class Corrupt(Exception):
-    """Stored bytes fail their checksum."""
-
-
-class Row(NamedTuple):
+class LogRow(NamedTuple):
     entry: bytes
     payload: bytes | None = None
-
-
-def checksummed(value: Any) -> bytes:
-    data = encoding.pack(value)
-    return xxh3_64_digest(data) + data
-
-
-def verified(stored: bytes) -> Any:
-    data = memoryview(stored)[_CHECKSUM_BYTES:]
-    if not stored.startswith(xxh3_64_digest(data)):
-        raise Corrupt
-    return msgpack.unpackb(data)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -66,6 +34,9 @@ class Call:
     sent_as: int | None  # digest of a delta as it was sent; None for a full prompt
     claimed_digest: str | None  # of the base, to be checked when it arrives
     media_from_base: int = 0  # how many of its leading media spans the entry leaves out
+    base_digest: int | None = None  # of those first tokens, if they were there when it was admitted
+    pieces: list[int] | None = None  # the entries that hold a large payload
+    kind: str = "capture"
 
     # Known once the entry is replayed.
     index: int = -1  # in the log
@@ -78,28 +49,35 @@ class Call:
     def media(self) -> list[Span]:
         return sorted_spans(self.fields.get("media"))
 
-    def to_entry(self) -> list[Any]:
-        tokens = [self.base, self.base_length, self.tail, self.generated]
-        delta = [self.sent_as, self.claimed_digest, self.media_from_base]
-        fields = self.fields
+    def stored(self) -> bytes:
+        call = self
         if self.media_from_base:
-            fields = fields | {"media": fields["media"][self.media_from_base :]}
-        return ["capture", self.id, self.content, self.prompt_digest, *tokens, fields, self.carried, *delta]
+            call = replace(self, fields=self.fields | {"media": self.fields["media"][self.media_from_base :]})
+        return rows.checksummed(rows.CAPTURE.row_of(call))
 
 
 @dataclass(slots=True)
 class Note:
-    """Any other entry: ``begin``, ``cancel``, ``lost``, ``conflict``, or a ``refused`` record."""
+    """Any other entry: an event, a ``conflict``, a ``refused`` record, a ``piece`` of a payload, or ``retired``."""
 
     kind: str
     id: str
     fields: dict[str, Any] = field(default_factory=dict)
 
-    def to_entry(self) -> list[Any]:
-        return [self.kind, self.id, self.fields]
+    def stored(self) -> bytes:
+        return rows.checksummed(rows.NOTE.row_of(self))
 
 
-class Receipt(NamedTuple):
+def read_entry(stored: bytes) -> Call | Note:
+    try:
+        row = rows.verified(stored)
+    except rows.Corrupt:
+        return Note("corrupt", "")
+    return Call(**rows.CAPTURE.named(row)) if row[0] == "capture" else Note(**rows.NOTE.named(row))
+
+
+@dataclass(slots=True)
+class Receipt:
     """Enough of a call to recognise a resend. It outlives the tokens."""
 
     content: bytes
@@ -119,54 +97,12 @@ class Payload:
 
     @classmethod
     def read(cls, stored: bytes) -> "Payload":
-        logprobs, items, extras = verified(stored)
-        payload = cls(logprobs, items)
-        if extras:
-            for name in CARRIER_FIELDS:
-                if name in extras:
-                    setattr(payload, name, Carrier(**{k: arrays.decode(v) for k, v in extras[name].items()}))
-            if "routed_experts" in extras:
-                experts, text_dtype = extras["routed_experts"]
+        logprobs, output_items, carried = rows.verified(stored)
+        payload = cls(logprobs, output_items)
+        if carried:
+            for name in carried.keys() & CARRIER_FIELDS:
+                setattr(payload, name, Carrier(**{part: arrays.decode(each) for part, each in carried[name].items()}))
+            if "routed_experts" in carried:
+                experts, text_dtype = carried["routed_experts"]
                 payload.routed_experts = Routes(arrays.decode(experts), text_dtype)
         return payload
-
-
-def split(capture: Capture) -> tuple[dict[str, Any], list[str], bytes, bytes]:
-    """A capture's small fields, what it carries, its payload, and the digest of its content in any encoding."""
-    values = vars(capture)
-    names = sorted(capture.model_fields_set - _KEPT_ELSEWHERE, key=_FIELD_ORDER.__getitem__)
-    fields = {name: values[name] for name in names}
-    # An absent field, a null and an empty default all say the same.
-    said = {
-        name: value
-        for name, value in fields.items()
-        if name not in _ENCODING and (value or (value is not None and name in _ZERO_MEANS_SOMETHING))
-    }
-    generation, logprobs = capture.generation_token_ids, capture.generation_log_probs.tobytes()
-    content = xxh3_128(orjson.dumps([len(generation), said, capture.output_items or None], option=orjson.OPT_SORT_KEYS))
-    content.update(generation.tobytes())
-    content.update(logprobs)
-    extras: dict[str, Any] = {}
-    for name in CARRIER_FIELDS:
-        if (carrier := values[name]) is not None:
-            extras[name] = carrier
-            _digest_arrays(content, name, *carrier.to_wire().values())
-    if (routes := capture.routed_experts) is not None:
-        extras["routed_experts"] = [routes.experts, routes.text_dtype]
-        _digest_arrays(content, "routed_experts", _own_rows(capture, routes))
-    return fields, list(extras), checksummed([logprobs, capture.output_items, extras]), content.digest()
-
-
-def _own_rows(capture: Capture, routes: Routes) -> Array:
-    """The rows that produced the call's tokens. Senders leave out different amounts of the others."""
-    if capture.prompt_length is None:
-        return routes.experts
-    first = capture.prompt_length - 1 - (capture.routed_experts_start or 0)
-    return narrowed(routes.experts[max(first, 0) : max(first + len(capture.generation_token_ids), 0)])
-
-
-def _digest_arrays(content: xxh3_128, name: str, *parts: Array) -> None:
-    content.update(name.encode())
-    for part in parts:
-        content.update(part.size.to_bytes(8, "little"))
-        content.update((arrays.floats(arrays.without_infinity(part)) if part.dtype.kind == "f" else part).tobytes())

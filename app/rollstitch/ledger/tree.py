@@ -105,6 +105,11 @@ class TokenTree:
         """Roughly, in bytes."""
         return self.size + len(self._trodden) + _SEGMENT_OVERHEAD * (len(self._branches) + 2)
 
+    def new_root(self, start: int, digest: int) -> Segment:
+        """For sequences whose first ``start`` tokens are known only by their digest."""
+        self.size += _SEGMENT_OVERHEAD
+        return Segment(start=start, digests=[digest])
+
     def follow(self, segment: Segment, length: int, tokens: Buffer) -> tuple[Segment, int]:
         """The furthest place that ``tokens`` reach from the given one."""
         if length or len(self._branches) < _DEEP:

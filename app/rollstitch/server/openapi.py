@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from rollstitch.records.fields import DEFAULT_RUN, ID_PATTERN
 from rollstitch.records.replies import IngestReport, Problem
 from rollstitch.server.http.routing import PROBLEM_TYPE, Route
-from rollstitch.server.table import ROUTES
+from rollstitch.server.table import all_routes
 from rollstitch.wire.encoding import MSGPACK, NDJSON
 
 Schema = dict[str, Any]
@@ -131,4 +131,4 @@ class _Writer:
 
 
 if __name__ == "__main__":
-    print(json.dumps(document(ROUTES), indent=1))
+    print(json.dumps(document(all_routes()), indent=1))

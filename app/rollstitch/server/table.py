@@ -1,7 +1,18 @@
 """Every route, the busiest first, because the router tries them in order."""
 
-from rollstitch.chat import routes as chat
-from rollstitch.evidence import routes as evidence
-from rollstitch.server.routes import completions, health, page, rollouts
+from importlib import import_module
 
-ROUTES = [*rollouts.routes, *completions.routes, *chat.routes, *evidence.routes, *page.routes, *health.routes]
+from rollstitch.features import FEATURES
+from rollstitch.server.http.routing import Route
+from rollstitch.server.routes import completions, health, page, pushes, rollouts, seals
+
+CORE_ROUTES = [*pushes.routes, *seals.routes, *rollouts.routes, *completions.routes, *page.routes, *health.routes]
+
+
+def routes_of(feature: str) -> list[Route]:
+    routes: list[Route] = import_module(f"rollstitch.{feature}.routes").routes
+    return routes
+
+
+def all_routes() -> list[Route]:
+    return [*CORE_ROUTES, *(route for feature in FEATURES for route in routes_of(feature))]

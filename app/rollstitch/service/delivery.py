@@ -1,149 +1,119 @@
-"""Turns snapshots into trajectories for the wire, within a bounded amount of memory. It runs in worker threads.
+"""A worker's part in a seal: it judges a snapshot, and builds and checks its samples.
 
-Every sample is built and checked before the first is sent, because one failure masks them all. Those that fit the
-budget are kept; the others are built again, one at a time, as they are written.
+Every sample is checked before the first is sent, because one failure masks them all. Those that fit in memory are
+kept; the others are built again, one at a time, as they are written.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from rollstitch.assembly.deliver import Masked, samples_of, trajectory_of
-from rollstitch.assembly.response import with_response
-from rollstitch.assembly.verdict import Verdict
-from rollstitch.errors import Gone
-from rollstitch.records.carrier import CARRIER_FIELDS
-from rollstitch.records.requests import Estimator
+from rollstitch.assembly.deliver import Identity, Masked, samples_of, trajectory_of
+from rollstitch.assembly.exclusion import Decode, combined, excluded_calls
+from rollstitch.assembly.verdict import Verdict, judge
+from rollstitch.errors import Conflict, RollstitchError, TooLarge
+from rollstitch.ledger import rows
+from rollstitch.records.requests import Exclude, Facts, View
 from rollstitch.records.trajectory import MaskReason, Sample, Trajectory
-from rollstitch.service.groups import Member, require_whole_groups
-from rollstitch.service.seal import Snapshot
-from rollstitch.store.protocol import Key, LogPlaces, Seen, Store
-from rollstitch.training.advantages import advantages, group_key
-from rollstitch.wire.encoding import LazyList, LazyMap, field_by_field
+from rollstitch.service.limits import Limits
+from rollstitch.service.payloads import PayloadReader
+from rollstitch.service.public import published
+from rollstitch.service.snapshots import Publish, Snapshot
+from rollstitch.store.protocol import Store
 
-KEPT_BYTES = 64 * 2**20
-_WRITTEN_WHOLE_BYTES = 2 * 2**20
-_READ_TOGETHER, _FEW_CALLS = 32, 64
+KEPT_BYTES = 64 * 2**20  # of samples, by one worker at a time
 
 
 @dataclass(slots=True)
-class _Checked:
-    snapshot: Snapshot
-    trajectory: Trajectory
-    size: int  # of the samples that it holds
-    is_whole: bool
+class Delivery:
+    trajectory: Trajectory  # without its samples, if they were too large to keep
+    view: View
+    size: int = 0  # roughly, in bytes
+    sample_count: int = 0
+    spelt_out_tokens: int = 0  # if each call that trains came with its whole prompt
+    rebuild: Callable[[], Iterator[Sample]] | None = None
+    first_prompt: Hashable = None
+    epoch: int = 0
+    publish: Publish | None = None  # what must be committed before it is sent
+
+    def samples(self) -> Iterator[Sample]:
+        return self.rebuild() if self.rebuild else iter(self.trajectory.samples)
 
 
 @dataclass(frozen=True, slots=True)
-class Delivery:
-    """For one request."""
+class Judge:
+    limits: Limits
+    default_exclude: Exclude | None
+    decode: Decode | None
 
-    store: Store
-    report_late_reason: Callable[[Snapshot, MaskReason], None]
-    _read_ahead: dict[Key, tuple[LogPlaces, list[bytes | None]]] = field(default_factory=dict)
+    def deliver(
+        self, store: Store, snapshots: Sequence[Snapshot | RollstitchError]
+    ) -> list[Delivery | RollstitchError]:
+        reader, room = PayloadReader(store), KEPT_BYTES
+        reader.read_ahead([(each.key, each.epoch, each.ledger) for each in snapshots if isinstance(each, Snapshot)])
+        results: list[Delivery | RollstitchError] = []
+        for snapshot in snapshots:
+            try:
+                result = self._deliver(snapshot, reader, room) if isinstance(snapshot, Snapshot) else snapshot
+                room -= result.size if isinstance(result, Delivery) else 0
+            except (Conflict, TooLarge) as refusal:
+                result = refusal.with_traceback(None)
+            results.append(result)
+        return results
 
-    def one(self, snapshot: Snapshot) -> Any:
-        return self._for_the_wire(self._checked(snapshot, KEPT_BYTES))
+    def publication(self, snapshot: Snapshot, verdict: Verdict | None = None) -> Publish:
+        """``verdict`` is the one under the first seal's view, if it is at hand."""
+        head = snapshot.head
+        verdict = verdict or self._verdict(snapshot, head.view)
+        if head.late_reasons:
+            verdict = verdict.masked([MaskReason(**rows.MASK_REASON.named(row)) for row in head.late_reasons])
+        return Publish(snapshot.key, snapshot.mark, head, published(head, verdict, snapshot.ledger))
 
-    def batch(self, snapshots: Sequence[Snapshot], estimator: Estimator | None) -> Iterator[Any]:
-        snapshots_read_ahead = self._reading_ahead(snapshots)
-        if estimator is None:
-            yield from (self._for_the_wire(self._checked_in_batch(each, KEPT_BYTES)) for each in snapshots_read_ahead)
-            return
-        # A masked rollout must stay out of its group's statistics, so all are checked before any is sent.
-        batch, room = [], KEPT_BYTES
-        for snapshot in snapshots_read_ahead:
-            batch.append(checked := self._checked_in_batch(snapshot, room))
-            room -= checked.size
-        trajectories = [each.trajectory for each in batch]
-        require_whole_groups(map(_member, trajectories), None)  # again, for one that was retired meanwhile
-        found = advantages(trajectories, estimator, [_first_prompt(each.verdict) for each in snapshots])
-        for checked, advantage in zip(batch, found, strict=True):
-            checked.trajectory.advantage = advantage
-            yield self._for_the_wire(checked)
+    def _verdict(self, snapshot: Snapshot, view: View) -> Verdict:
+        head, facts = snapshot.head, Facts(**snapshot.head.facts)
+        if head.excluded is None and (facts.exclude or self.default_exclude):
+            exclude = combined(self.default_exclude, facts.exclude)
+            head.excluded = excluded_calls(snapshot.ledger.calls.values(), exclude, self.decode)
+        head.excluded = head.excluded or []
+        return judge(snapshot.ledger, facts, view, head.excluded)
 
-    def payloads(self, key: Key, epoch: int, indexes: list[int]) -> list[bytes]:
-        places = LogPlaces(key, epoch, indexes)
-        ahead, found = self._read_ahead.pop(key, (None, []))
-        if ahead != places:
-            (found,) = self.store.payloads([places])
-        if None in found:
-            (current,) = self.store.read({key: Seen()})
-            if current is None or current.epoch != epoch:
-                raise Gone("rollout_retired", f"rollout {key.rollout_id} was retired or discarded while it was read")
-        return [payload or b"" for payload in found]  # one that has vanished then fails its checksum
-
-    def _reading_ahead(self, snapshots: Sequence[Snapshot]) -> Iterator[Snapshot]:
-        """Reads the payloads of small rollouts together, since a trip to the store costs more than they do."""
-        for start in range(0, len(snapshots), _READ_TOGETHER):
-            block = snapshots[start : start + _READ_TOGETHER]
-            unread = ((each, [call for call in each.verdict.training if call.payload is None]) for each in block)
-            wanted = [
-                LogPlaces(each.key, each.epoch, [call.index for call in calls])
-                for each, calls in unread
-                if 0 < len(calls) <= _FEW_CALLS and not any(call.carried for call in calls)
-            ]
-            for places, found in zip(wanted, self.store.payloads(wanted) if wanted else (), strict=True):
-                self._read_ahead[places.key] = places, found
-            yield from block
-
-    def _samples(self, snapshot: Snapshot) -> Iterator[Sample]:
-        return samples_of(snapshot.verdict, snapshot.identity, partial(self.payloads, snapshot.key, snapshot.epoch))
-
-    def _checked_in_batch(self, snapshot: Snapshot, room: int) -> _Checked:
+    def _deliver(self, snapshot: Snapshot, reader: PayloadReader, room: int) -> Delivery:
+        key, head, view = snapshot.key, snapshot.head, snapshot.view
+        verdict = self._verdict(snapshot, view)
+        self.limits.require_deliverable(verdict)
+        identity = Identity(key.rollout_id, head.attempt, head.snapshot_id, head.version, head.facts)
+        build = partial(samples_of, verdict, identity, partial(reader.read, key, snapshot.epoch))
+        is_first_view = (view.mode, sorted(set(view.require))) == (head.mode, head.require)
         try:
-            return self._checked(snapshot, room)
-        except Gone as gone:
-            return _masked(snapshot, MaskReason(gone.code, [], gone.detail))
-
-    def _checked(self, snapshot: Snapshot, room: int) -> _Checked:
-        samples, size = [], 0
-        try:
-            for sample in self._samples(snapshot):
-                size += _size_of(sample)
-                samples.append(sample)
-                if size > room:
-                    samples.clear()
+            samples, size = _kept(build(), room)
+            delivery = Delivery(trajectory_of(verdict, identity, samples), view, size, len(verdict.plans))
         except Masked as masked:
-            if snapshot.is_published:
-                self.report_late_reason(snapshot, masked.reason)
-            return _masked(snapshot, masked.reason)
-        trajectory = trajectory_of(snapshot.verdict, snapshot.identity, samples)
-        return _Checked(snapshot, trajectory, size if size <= room else 0, is_whole=size <= room)
-
-    def _for_the_wire(self, checked: _Checked) -> Any:
-        trajectory, verdict = checked.trajectory, checked.snapshot.verdict
-        if verdict.view.format == "samples":
-            if checked.is_whole and checked.size < _WRITTEN_WHOLE_BYTES:
-                return trajectory
-            samples = trajectory.samples if checked.is_whole else self._samples(checked.snapshot)
-            return LazyMap(trajectory.to_wire(), samples=LazyList(len(verdict.plans), map(_in_pieces, samples)))
-        if not checked.is_whole:
-            trajectory.samples = list(self._samples(checked.snapshot))
-        return with_response(trajectory)
+            if is_first_view and masked.reason.code not in head.mask_codes:
+                head.late_reasons, head.is_stale = [*head.late_reasons, rows.MASK_REASON.row_of(masked.reason)], True
+            delivery = Delivery(trajectory_of(verdict.masked([masked.reason]), identity, []), view)
+        delivery.size += snapshot.ledger.size
+        delivery.epoch = snapshot.epoch
+        if delivery.sample_count:
+            first = verdict.plans[0][0]
+            delivery.first_prompt = first.prompt_digest, first.prompt_length, *first.media
+            delivery.spelt_out_tokens = sum([call.length for call in verdict.training])
+            delivery.rebuild = None if delivery.trajectory.samples else build
+        is_damage_news = snapshot.ledger.corrupt and "store_corrupt" not in head.mask_codes
+        if not snapshot.is_dry_run and (head.is_stale or is_damage_news):
+            delivery.publish = self.publication(snapshot, verdict if is_first_view else None)
+        return delivery
 
 
-def _member(trajectory: Trajectory) -> Member:
-    is_retired = any(why.code == "rollout_retired" for why in trajectory.mask_reasons)
-    return Member(trajectory.rollout_id, group_key(trajectory.group_id, trajectory.task_id), is_retired)
-
-
-def _first_prompt(verdict: Verdict) -> Hashable:
-    if not verdict.plans:
-        return None
-    first = verdict.plans[0][0]
-    return first.prompt_digest, first.prompt_length, *first.media
-
-
-def _masked(snapshot: Snapshot, why: MaskReason) -> _Checked:
-    return _Checked(snapshot, trajectory_of(snapshot.verdict.masked([why]), snapshot.identity, []), 0, is_whole=True)
-
-
-def _in_pieces(sample: Sample) -> LazyMap:
-    fields = field_by_field(sample)
-    fields.update((name, field_by_field(fields[name])) for name in CARRIER_FIELDS if fields[name])
-    return fields
+def _kept(samples: Iterator[Sample], room: int) -> tuple[list[Sample], int]:
+    """All of them, or none if they do not fit. Then the size is that of the largest."""
+    kept, total, largest = [], 0, 0
+    for sample in samples:
+        size = _size_of(sample)
+        total, largest = total + size, max(largest, size)
+        kept.append(sample)
+        if total > room:
+            kept.clear()
+    return kept, total if kept else largest
 
 
 def _size_of(sample: Sample) -> int:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from rollstitch.assembly.verdict import Verdict
 from rollstitch.errors import TooLarge
-from rollstitch.ledger.ledger import Ledger
-from rollstitch.records.capture import Capture, Event, Record
+from rollstitch.ledger.arrival import Admissible, Arrival
+from rollstitch.ledger.ledger import Ledger, NeedsWholeLog
+from rollstitch.records.capture import Capture, Event
 
 _ENTRIES_A_CALL = 4  # begin, refusal, capture and cancel
 
@@ -32,12 +33,14 @@ class Limits:
             return self._past("routed_experts has rows of", width, "bytes", "max_route_bytes")
         return None
 
-    def require_room(self, ledger: Ledger, record: Record) -> None:
-        if len(ledger.entries) < self.max_calls:
+    def require_room(self, ledger: Ledger, record: Admissible) -> None:
+        if ledger.length < self.max_calls:
             return
-        adds_call = isinstance(record, Capture) and not ledger.frozen and not ledger.captured(record.model_call_id)
+        if ledger.start:
+            raise NeedsWholeLog
+        adds_call = isinstance(record, Arrival) and not ledger.frozen and not ledger.captured(record.model_call_id)
         is_full = adds_call and len(ledger.calls) + len(ledger.unplaced) >= self.max_calls
-        if is_full or len(ledger.entries) > _ENTRIES_A_CALL * self.max_calls:
+        if is_full or ledger.length > _ENTRIES_A_CALL * self.max_calls:
             detail = f"the rollout is at its limit of {self.max_calls} calls; end it sooner, or raise --max-calls"
             # One loss stands for all that are turned away, so the log stops growing but cannot seal short.
             ledger.admit(Event(kind="lost", rollout_id=record.rollout_id or "", reason=detail))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from rollstitch.assembly.verdict import Verdict
+from rollstitch.ledger.head import Head
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
@@ -39,20 +39,18 @@ class Meters:
             "rollstitch_event_loop_lag_seconds", "How late the event loop wakes.", buckets=_SECONDS, registry=registry
         )
         self.queue_depth = Gauge("rollstitch_queue_depth", "Jobs waiting or running.", ["queue"], registry=registry)
-        self.buffered_bytes = Gauge("rollstitch_buffered_bytes", "Request bytes in memory.", registry=registry)
+        self.buffered_bytes = Gauge(
+            "rollstitch_buffered_bytes", "Bytes of requests and replies in memory.", registry=registry
+        )
         self.store_bytes = Gauge("rollstitch_store_bytes", "The size of the store.", registry=registry)
-        for outcome in ("trainable", "masked"):
-            self.seals.labels(outcome)
+        self.count_seals([])
 
-    def count_seals(self, verdicts: Iterable[Verdict]) -> None:
-        outcomes, sealed, delivered = Tally[str](), 0, 0
-        for verdict in verdicts:
-            outcomes["masked" if verdict.reasons else "trainable"] += 1
-            sealed += verdict.metrics.generated_tokens_captured
-            delivered += verdict.metrics.generated_tokens_delivered
-            for reason in verdict.reasons:
-                self.mask_reasons.labels(reason.code).inc()
-        for outcome, count in outcomes.items():
-            self.seals.labels(outcome).inc(count)
-        self.tokens_sealed.inc(sealed)
-        self.tokens_delivered.inc(delivered)
+    def count_seals(self, heads: Iterable[Head]) -> None:
+        """Of first seals, once they are judged."""
+        totals = Tally[str]()
+        for head in heads:
+            totals.update(head.standing())
+        self.seals.labels("masked").inc(totals["masked"])
+        self.seals.labels("trainable").inc(totals["sealed"] - totals["masked"])
+        self.tokens_sealed.inc(totals["tokens_sealed"])
+        self.tokens_delivered.inc(totals["tokens_delivered"])

@@ -1,52 +1,35 @@
 """The public record: all that is known of a rollout but its arrays. It is written at the seal, and outlives them."""
 
-from typing import Any
-
 from rollstitch.assembly.reasons import reason
-from rollstitch.assembly.verdict import Verdict, judge
-from rollstitch.ledger import log
+from rollstitch.assembly.verdict import Verdict
+from rollstitch.ledger import rows
 from rollstitch.ledger.head import Head
 from rollstitch.ledger.ledger import Ledger
 from rollstitch.ledger.tree import digest_text, extend_digest
 from rollstitch.records.replies import CallRecord, PublicRecord, Refusal, Summary
-from rollstitch.records.requests import Facts
+from rollstitch.records.requests import FIXED_FACTS
 from rollstitch.records.trajectory import Break, CallOutcome, MaskReason, Metrics
-from rollstitch.service.rollout import Rollout
 from rollstitch.store.protocol import Key
 
-_PUBLIC_FACTS = (
-    *("group_id", "task_id", "metadata", "reward"),
-    *("terminal_call_id", "terminal_response_id", "expected_calls", "exclude"),
-)
+_PUBLIC_FACTS = ("group_id", "task_id", "metadata", "reward", *FIXED_FACTS)
 
 
-def publish(rollout: Rollout, verdict: Verdict | None = None) -> None:
-    """Records the verdict under the first seal's view, judging again unless it is given."""
-    head = rollout.existing()
-    verdict = verdict or judge(rollout.ledger, Facts(**head.facts), head.view, head.excluded)
-    if head.late_reasons:
-        verdict = verdict.masked([MaskReason(*late) for late in head.late_reasons])
-    note_verdict(head, verdict)
-    rollout.save_head(details_of(verdict, rollout.ledger))
-
-
-def note_verdict(head: Head, verdict: Verdict) -> None:
-    head.mask_codes = [why.code for why in verdict.reasons]
-    head.ending = verdict.ending
-    head.metrics = list(vars(verdict.metrics).values())
-
-
-def details_of(verdict: Verdict, ledger: Ledger) -> bytes:
-    """The record's long parts, as rows in the field order of their types."""
-    refusals = [(note.id, note.fields["code"], note.fields["detail"]) for _, note in sorted(ledger.refusals.items())]
+def published(head: Head, verdict: Verdict, ledger: Ledger) -> bytes:
+    """Notes the verdict in the head, and returns the record's long parts as they are stored."""
+    head.mask_codes, head.metrics = [why.code for why in verdict.reasons], rows.METRICS.row_of(verdict.metrics)
+    head.ending, head.is_stale = verdict.ending, False
     steps = _steps(verdict)
-    return log.checksummed(
-        [
-            [list(vars(why).values()) for why in verdict.reasons],
-            [_call_row(outcome, ledger, steps.get(outcome.model_call_id)) for outcome in verdict.calls],
-            [list(vars(each).values()) for each in verdict.breaks],
-            refusals,
-        ]
+    refusals = [
+        rows.REFUSAL.row(model_call_id=note.id, code=note.fields["code"], detail=note.fields["detail"])
+        for _, note in sorted(ledger.refusals.items())
+    ]
+    return rows.checksummed(
+        rows.RECORD.row(
+            mask_reasons=list(map(rows.MASK_REASON.row_of, verdict.reasons)),
+            calls=[_call_row(outcome, ledger, steps.get(outcome.model_call_id)) for outcome in verdict.calls],
+            breaks=list(map(rows.BREAK.row_of, verdict.breaks)),
+            refusals=refusals,
+        )
     )
 
 
@@ -62,7 +45,7 @@ def _steps(verdict: Verdict) -> dict[str, int]:
     return steps
 
 
-def _call_row(outcome: CallOutcome, ledger: Ledger, step: int | None) -> tuple[Any, ...]:
+def _call_row(outcome: CallOutcome, ledger: Ledger, step: int | None) -> rows.Cells:
     call_id = outcome.model_call_id
     digest = prompt = generated = None
     if call := ledger.calls.get(call_id):
@@ -74,22 +57,21 @@ def _call_row(outcome: CallOutcome, ledger: Ledger, step: int | None) -> tuple[A
     else:
         notes = (ledger.notes[kind].get(call_id) for kind in ("lost", "cancel", "begin"))
         fields = {name: value for note in notes if note for name, value in note.fields.items()}
-    get = fields.get
-    spans = get("weight_versions")
-    return (
-        call_id,
-        outcome.parent_call_id,
-        outcome.disposition,
-        digest,
-        prompt,
-        generated,
-        get("model"),
-        list(dict.fromkeys(span["version"] for span in spans)) if spans else (),
-        get("finish_reason"),
-        get("source"),
-        get("created_at"),
-        get("metadata"),
-        step,
+    spans = fields.get("weight_versions")
+    return rows.CALL.row(
+        model_call_id=call_id,
+        parent_call_id=outcome.parent_call_id,
+        disposition=outcome.disposition,
+        prompt_digest=digest,
+        prompt_tokens=prompt,
+        generated_tokens=generated,
+        model=fields.get("model"),
+        weight_versions=list(dict.fromkeys(span["version"] for span in spans)) if spans else (),
+        finish_reason=fields.get("finish_reason"),
+        source=fields.get("source"),
+        created_at=fields.get("created_at"),
+        metadata=fields.get("metadata"),
+        step=step,
     )
 
 
@@ -105,27 +87,32 @@ def summary_of(key: Key, head: Head) -> Summary:
         sealed_at=head.sealed_at,
         retired_at=head.retired_at,
         mode=head.mode,
-        ending=head.ending,
-        mask_sample=bool(head.mask_codes) if head.metrics or head.damaged else None,
+        ending=None if head.mask_codes else head.ending,
+        mask_sample=bool(head.mask_codes) if head.metrics or head.mask_codes else None,
         mask_codes=head.mask_codes,
-        metrics=Metrics(*head.metrics) if head.metrics else None,
+        metrics=Metrics(**rows.METRICS.named(head.metrics)) if head.metrics else None,
         **{name: head.facts.get(name) for name in _PUBLIC_FACTS},
     )
 
 
-def public_record(key: Key, head: Head, details: bytes | None) -> PublicRecord:
+def public_record(key: Key, head: Head, stored: bytes | None) -> PublicRecord:
     summary = summary_of(key, head)
     try:
-        reasons, calls, breaks, refusals = log.verified(details or b"")
-    except log.Corrupt:
+        parts = rows.RECORD.named(rows.verified(stored or b""))
+    except rows.Corrupt:
         summary.mask_sample, summary.mask_codes, summary.ending = True, ["store_corrupt"], None
         return PublicRecord(**vars(summary), mask_reasons=[reason("store_corrupt")], calls=[], breaks=[], refusals=[])
-    for row in calls:
-        row[3] = None if row[3] is None else digest_text(row[3])
     return PublicRecord(
         **vars(summary),
-        mask_reasons=[MaskReason(*row) for row in reasons],
-        calls=[CallRecord(*row) for row in calls],
-        breaks=[Break(*row) for row in breaks],
-        refusals=[Refusal(*row) for row in refusals],
+        mask_reasons=[MaskReason(**rows.MASK_REASON.named(row)) for row in parts["mask_reasons"]],
+        calls=list(map(_call_record, parts["calls"])),
+        breaks=[Break(**rows.BREAK.named(row)) for row in parts["breaks"]],
+        refusals=[Refusal(**rows.REFUSAL.named(row)) for row in parts["refusals"]],
     )
+
+
+def _call_record(row: rows.Cells) -> CallRecord:
+    fields = rows.CALL.named(row)
+    if fields["prompt_digest"] is not None:
+        fields["prompt_digest"] = digest_text(fields["prompt_digest"])
+    return CallRecord(**fields)

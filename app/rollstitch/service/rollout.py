@@ -1,11 +1,13 @@
-"""A rollout in memory: what the store held when it was last read, and the changes made since."""
+"""A rollout in the writer's memory: what the store held when it was last read, and the changes made since."""
 
 import time
+from typing import Any
 
 from rollstitch.errors import Gone, NotFound
 from rollstitch.ledger.head import Head
 from rollstitch.ledger.ledger import Ledger
-from rollstitch.store.protocol import Change, Key, Seen, Stored
+from rollstitch.ledger.log import Call
+from rollstitch.store.protocol import Change, Filing, Key, Seen, Stored
 
 _OVERHEAD = 3000  # bytes of Python objects in an empty rollout, for the cache's account
 
@@ -26,36 +28,51 @@ _new_epoch, _microseconds = _RisingClock(1), _RisingClock(1000)
 
 
 class Rollout:
-    __slots__ = ("_head_changed", "_record", "_standing", "epoch", "head", "key", "ledger", "seen")
-
     def __init__(self, key: Key) -> None:
         self.key = key
         self.seen = Seen()
+        self.indexed = 0  # how much of its log the store can search by name
         self.epoch = 0
         self.head: Head | None = None
-        self.ledger = Ledger()
+        self.ledger = Ledger()  # which may be behind the store, if no operation has needed it
         self._head_changed = False
         self._record: bytes | None = None
         self._standing: dict[str, int] = {}  # as the store has it
 
     @property
     def size(self) -> int:
-        return _OVERHEAD + self.ledger.size + self.ledger.tree.memory
+        return _OVERHEAD + self.ledger.size
 
-    def catch_up(self, stored: Stored | None) -> None:
-        epoch, revision = stored[:2] if stored else (0, 0)
-        if epoch == self.seen.epoch and revision == self.seen.revision:
-            return
-        if epoch != self.epoch:
-            self.epoch, self.ledger = epoch, Ledger()
-        self.head = Head.read(stored.head) if stored else None
-        if stored and self.head:
+    @property
+    def replayed(self) -> Seen:
+        return Seen(self.epoch, self.seen.revision, self.ledger.length)
+
+    @property
+    def log_length(self) -> int:
+        return (self.seen.length if self.epoch == self.seen.epoch else 0) + len(self.ledger.unsaved)
+
+    @property
+    def mark(self) -> tuple[Any, ...] | None:
+        """Changes whenever anything does that a verdict depends on."""
+        head = self.head
+        return None if head is None else (self.epoch, self.log_length, head.version, head.facts, head.damaged)
+
+    def refresh(self, stored: Stored | None) -> None:
+        seen = Seen(stored.epoch, stored.revision, stored.length) if stored else Seen()
+        self.indexed = stored.indexed if stored else 0
+        if seen != self.seen:
+            self.head = Head.read(stored.head) if stored else None
+            self._standing = self.head.standing() if self.head else {}
+            self.use(self.ledger if seen.epoch == self.epoch else Ledger())
+            self.seen, self.epoch = seen, seen.epoch
+        if stored and stored.entries:
             self.ledger.replay(stored.entries)
-            self.ledger.frozen = self.head.state != "open"
-            self.ledger.retired = self.head.state == "retired"
-            self.ledger.corrupt |= self.head.damaged
-        self._standing = self.head.standing() if self.head else {}
-        self.seen = Seen(epoch, revision, len(self.ledger.entries))
+
+    def use(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        if self.head:
+            ledger.frozen, ledger.retired = self.head.state != "open", self.head.state == "retired"
+            ledger.corrupt |= self.head.damaged
 
     def existing(self) -> Head:
         if self.head is None:
@@ -76,29 +93,39 @@ class Rollout:
         return self.head
 
     def replace_log(self, ledger: Ledger) -> None:
-        self.epoch, self.ledger = _new_epoch(), ledger
+        self.epoch, self._head_changed = _new_epoch(), True
+        self.use(ledger)
+
+    def replace_head(self, head: Head, record: bytes | None = None) -> None:
+        head.opened = (self.head or self.start(head.attempt)).opened
+        self.head, self._head_changed, self._record = head, True, record or self._record
+        self.use(self.ledger)
+
+    def add_facts(self, facts: dict[str, Any]) -> None:
+        if facts != self.existing().facts:
+            head = self.with_arrays()
+            head.facts, self._head_changed = facts, True
+            head.version += head.state != "open"
+
+    def save_head(self) -> None:
         self._head_changed = True
 
     def delete(self) -> None:
         self.epoch, self.head, self.ledger = 0, None, Ledger()
 
-    def save_head(self, record: bytes | None = None) -> None:
-        self._head_changed = True
-        self._record = record or self._record
-
     def take_change(self) -> Change | None:
         """What must be committed. The rollout then counts as saved, so drop it if the commit fails."""
-        seen, rows = self.seen, self.ledger.unsaved
-        filing = self.head.filing() if self.head and self._head_changed else None
+        seen, head, rows = self.seen, self.head, self.ledger.unsaved
+        filing = filing_of(head) if head and self._head_changed else None
         record, self._record, self._head_changed = self._record, None, False
         if not rows and filing is None and self.epoch == seen.epoch:
             return None
+        self.seen = Seen(self.epoch, seen.revision + 1, self.log_length) if self.epoch else Seen()
         self.ledger.unsaved = []
-        self.seen = Seen(self.epoch, seen.revision + 1, len(self.ledger.entries)) if self.epoch else Seen()
         change = Change(self.key, seen, self.epoch, rows, filing, record)
-        if filing or not self.head:
+        if filing or not head:
             self._count_standing(change)
-        if calls := sum([row.payload is not None for row in rows]):
+        if rows and (calls := sum([type(entry) is Call for entry in self.ledger.entries[-len(rows) :]])):
             change.activity["calls"] = calls
         return change
 
@@ -109,6 +136,10 @@ class Rollout:
         # Discarding a sealed rollout lowers the totals, but does not undo the history of its seal.
         is_history = "sealed" in after
         change.activity = {name: amount for name, amount in change.totals.items() if is_history or name == "open"}
+
+
+def filing_of(head: Head) -> Filing:
+    return Filing(head.stored(), head.opened, head.labels())
 
 
 def not_found(key: Key) -> NotFound:

@@ -1,144 +1,130 @@
-"""The steps that freeze a rollout and judge it. The verdict is committed with the freeze, so neither exists alone."""
+"""A seal, from start to end: wait for the calls, take a snapshot, judge it in a worker, and commit the verdict.
 
-import os
+The freeze is committed with the verdict, so a refusal leaves the rollout open. If a record slipped in meanwhile, the
+rollout is frozen at once and judged again, so that no writer can keep a seal going round.
+"""
+
+import asyncio
+import logging
 import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
-from rollstitch.assembly.deliver import Identity
-from rollstitch.assembly.exclusion import Decode, check_searchable, combined, excluded_calls
-from rollstitch.assembly.verdict import Verdict, is_waiting, judge, refusal
-from rollstitch.errors import Conflict, RollstitchError
-from rollstitch.ledger.head import Head, overridden
-from rollstitch.records.replies import PublicRecord
-from rollstitch.records.requests import FIXED_FACTS, Exclude, Facts, Sealing, View, stated_facts
-from rollstitch.records.trajectory import MaskReason
-from rollstitch.service.limits import Limits
-from rollstitch.service.public import details_of, note_verdict, public_record, publish
+from rollstitch.assembly.exclusion import check_searchable
+from rollstitch.assembly.verdict import is_waiting
+from rollstitch.errors import RollstitchError, Unavailable
+from rollstitch.records.requests import Facts, SealRequest, View
+from rollstitch.service.budget import Share
+from rollstitch.service.delivery import Delivery
 from rollstitch.service.rollout import Rollout
-from rollstitch.service.steps import add_facts
+from rollstitch.service.service import Service, in_worker, turn_to_reply
+from rollstitch.service.snapshots import Look, Publish, Published, Snapshot
+from rollstitch.service.writer import Operation
 from rollstitch.store.protocol import Key
+
+_PAUSE_AN_ENTRY = 1e-5  # seconds between looks at a waiting rollout, each of which reads all of its entries
+logger = logging.getLogger(__name__)
+
+
+async def seal(service: Service, key: Key, request: SealRequest, share: Share) -> Delivery:
+    check_searchable(request.exclude, service.judge.decode)
+    look = Look(key, request, request, request.dry_run)
+    if request.wait_seconds:
+        async with aclosing(once_complete(service, [look], request.wait_seconds)) as ready:
+            await anext(ready)
+    return await deliver_one(service, look, share)
+
+
+async def deliver_one(service: Service, look: Look, share: Share) -> Delivery:
+    (result,) = await deliver(service, [look], share)
+    if isinstance(result, RollstitchError):
+        raise result
+    return result
+
+
+async def deliver(service: Service, looks: Sequence[Look], share: Share) -> list[Delivery | RollstitchError]:
+    """Their sizes are added to the share."""
+    async with turn_to_reply(service.workers, share):
+        snapshots = await service.writer.run_all(looks)
+        results = await asyncio.to_thread(service.judge.deliver, service.store, snapshots)
+        share.add_reply(sum(each.size for each in results if isinstance(each, Delivery)))
+    unpublished = {
+        place: (snapshot, result, result.publish)
+        for place, (snapshot, result) in enumerate(zip(snapshots, results, strict=True))
+        if isinstance(snapshot, Snapshot) and isinstance(result, Delivery) and result.publish
+    }
+    landed = await publish(service, [each for _, _, each in unpublished.values()])
+    again = {}
+    for (place, (snapshot, delivery, _)), has_landed in zip(unpublished.items(), landed, strict=True):
+        delivery.publish = None
+        if has_landed:
+            delivery.epoch = has_landed.epoch
+        elif not snapshot.is_frozen:
+            share.add_reply(-delivery.size)
+            again[place] = replace(looks[place], epoch=snapshot.epoch, freezes=True)
+    if again:
+        for place, result in zip(again, await deliver(service, list(again.values()), share), strict=True):
+            results[place] = result
+    return results
+
+
+async def republish(service: Service, key: Key) -> None:
+    """For a sealed rollout whose verdict is stale. Whoever changes it meanwhile does the same."""
+    (snapshot,) = await service.writer.run_all([Look(key, View())])
+    if isinstance(snapshot, Snapshot) and snapshot.head.is_stale:
+        await publish(service, [await in_worker(service.workers, service.judge.publication, snapshot)])
+
+
+async def publish(service: Service, publications: list[Publish]) -> list[Published | None]:
+    results = [each if isinstance(each, Published) else None for each in await service.writer.run_all(publications)]
+    first_seals = []
+    for publication, result in zip(publications, results, strict=True):
+        if result and result.is_first:
+            first_seals.append(publication.head)
+        if result and result.new_codes:
+            logger.info("masked", extra=publication.key._asdict() | {"codes": result.new_codes})
+            for code in result.new_codes:
+                service.meters.mask_reasons.labels(code).inc()
+    service.meters.count_seals(first_seals)
+    return results
+
+
+class Awaited(NamedTuple):
+    epoch: int
+    log_length: int
 
 
 @dataclass(slots=True)
-class Snapshot:
-    """A verdict, and where to read the payloads for its samples."""
+class Await(Operation[Awaited | None]):
+    """None once the look need wait no longer."""
 
-    key: Key
-    epoch: int
-    identity: Identity
-    verdict: Verdict
-    is_first: bool = False  # this step froze the rollout
-    is_published: bool = False  # the public record reports this verdict
+    look: Look
 
-
-@dataclass(frozen=True, slots=True)
-class Wait:
-    """A first seal's wait for calls."""
-
-    deadline: float
-    epoch: int = 0  # of the rollout that it has been waiting for, once there is one
+    def apply(self, rollout: Rollout) -> Awaited | None:
+        head, _ = self.look.checked(rollout)
+        if head.state == "open" and is_waiting(rollout.ledger, self.look.facts or Facts()):
+            return Awaited(rollout.epoch, rollout.log_length)
+        return None
 
 
-@dataclass(frozen=True, slots=True)
-class Sealer:
-    limits: Limits
-    default_exclude: Exclude | None
-    decode: Decode | None
-
-    def seal(self, facts: Facts, sealing: Sealing, wait: Wait, rollout: Rollout) -> Snapshot | Wait:
-        head = rollout.head or Head(facts.attempt or 0, 0)
-        head.check_attempt(facts.attempt)
-        if rollout.head:
-            rollout.with_arrays()
-        if wait.epoch not in (0, rollout.epoch):  # these facts are not about whatever has the id now
-            detail = "the rollout was reopened or deleted while this seal waited; seal the new one with its own facts"
-            raise Conflict("wrong_attempt", detail)
-        stated = stated_facts(facts)
-        known = overridden(head.facts, stated) if sealing.dry_run else head.facts_with(stated)
-        if head.state == "open" and time.monotonic() < wait.deadline and is_waiting(rollout.ledger, facts):
-            return Wait(wait.deadline, rollout.epoch)
-        if sealing.dry_run:
-            return self._rehearse(rollout, head, known, head.view_for(sealing))
-        if head.state != "open":
-            view = head.view_for(sealing)
-            head.note_sealed_keys(known)
-            add_facts(rollout, head, known)
-            return self.look(view, rollout)
-
-        excluded = self._excluded(rollout, facts.exclude)
-        verdict = self._judged(rollout, facts, sealing, excluded)
-        head = rollout.head or rollout.start(head.attempt)
-        head.note_sealed_keys(known)
-        head.state, head.facts, head.excluded = "sealed", known, excluded
-        head.snapshot_id, head.version, head.sealed_at = os.urandom(16).hex(), 1, time.time()
-        head.mode, head.require = sealing.mode, sorted(set(sealing.require))
-        rollout.ledger.frozen = True
-        publish(rollout, verdict)
-        return Snapshot(rollout.key, rollout.epoch, _identity(rollout, head), verdict, is_first=True, is_published=True)
-
-    def seal_or_mask(self, facts: Facts, sealing: Sealing, wait: Wait, rollout: Rollout) -> Snapshot | Wait:
-        """In a batch, a refusal is a masked trajectory, which keeps its place and its group."""
-        try:
-            return self.seal(facts, sealing, wait, rollout)
-        except RollstitchError as error:
-            head = rollout.head or Head(facts.attempt or 0, 0)
-            identity = Identity(rollout.key.rollout_id, head.attempt, None, 0, stated_facts(facts) | head.facts)
-            return Snapshot(rollout.key, 0, identity, refusal(sealing, MaskReason(error.code, [], error.detail)))
-
-    def look(self, view: View, rollout: Rollout) -> Snapshot:
-        head = rollout.with_arrays()
-        if head.state == "open":
-            detail = f"rollout {rollout.key.rollout_id} is not sealed; seal it, with dry_run to leave it open"
-            raise Conflict("rollout_open", detail)
-        view = head.view_for(view)
-        if rollout.ledger.corrupt and "store_corrupt" not in head.mask_codes:
-            publish(rollout)
-        verdict = self._judged(rollout, Facts(**head.facts), view, head.excluded)
-        is_published = (view.mode, sorted(set(view.require))) == (head.mode, head.require)
-        return Snapshot(rollout.key, rollout.epoch, _identity(rollout, head), verdict, is_published=is_published)
-
-    def preview(self, rollout: Rollout) -> PublicRecord | None:
-        """The public record of a rollout that is still open; None if it no longer is."""
-        head = replace(rollout.existing())
-        if head.state != "open":
-            return None
-        verdict = judge(rollout.ledger, Facts(), head.view, self._excluded(rollout, None))
-        note_verdict(head, verdict)
-        return public_record(rollout.key, head, details_of(verdict, rollout.ledger))
-
-    def check(self, facts: Facts) -> None:
-        check_searchable(facts.exclude, self.decode)
-
-    def _rehearse(self, rollout: Rollout, head: Head, facts: dict[str, Any], view: View) -> Snapshot:
-        is_as_sealed = head.state != "open" and all(facts.get(name) == head.facts.get(name) for name in FIXED_FACTS)
-        keeps_filter = head.state != "open" and facts.get("exclude") == head.facts.get("exclude")
-        excluded = head.excluded if keeps_filter else self._excluded(rollout, facts.get("exclude"))
-        # Other facts make another trajectory, which must not be able to retire the snapshot.
-        snapshot_id, version = (head.snapshot_id, head.version) if is_as_sealed else (None, 0)
-        identity = Identity(rollout.key.rollout_id, head.attempt, snapshot_id, version, facts)
-        return Snapshot(rollout.key, rollout.epoch, identity, self._judged(rollout, Facts(**facts), view, excluded))
-
-    def _judged(self, rollout: Rollout, facts: Facts, view: View, excluded: list[str]) -> Verdict:
-        verdict = judge(rollout.ledger, facts, view, excluded)
-        self.limits.require_deliverable(verdict)
-        return verdict
-
-    def _excluded(self, rollout: Rollout, exclude: Exclude | None) -> list[str]:
-        if not exclude and not self.default_exclude:
-            return []
-        return excluded_calls(rollout.ledger.calls.values(), combined(self.default_exclude, exclude), self.decode)
-
-
-def add_late_reason(epoch: int, late: MaskReason, rollout: Rollout) -> bool:
-    """Keeps the public record true when building the samples masks a rollout that its verdict did not."""
-    head = rollout.head
-    if head is None or rollout.epoch != epoch or late.code in head.mask_codes:
-        return False
-    head.late_reasons.append(list(vars(late).values()))
-    publish(rollout)
-    return True
-
-
-def _identity(rollout: Rollout, head: Head) -> Identity:
-    return Identity(rollout.key.rollout_id, head.attempt, head.snapshot_id, head.version, head.facts)
+async def once_complete(service: Service, looks: Sequence[Look], seconds: float) -> AsyncGenerator[list[Look], None]:
+    """Gives each look once its calls have arrived, once it would be refused, or at the deadline."""
+    waiting, deadline = {look.key: look for look in looks}, time.monotonic() + seconds
+    with service.watchers.watch(list(waiting)) as watch:
+        while waiting and (remaining := deadline - time.monotonic()) > 0:
+            checks = [Await(key, waiting[key]) for key in await watch.next_changes(remaining) if key in waiting]
+            ready, entries = [], 0
+            for check, result in zip(checks, await service.writer.run_all(checks, is_counted=False), strict=True):
+                if isinstance(result, Awaited):
+                    check.look.epoch, entries = result.epoch, entries + result.log_length
+                else:
+                    ready.append(waiting.pop(check.key))
+            if ready:
+                yield ready
+            if waiting and service.is_stopping:  # sealing now would mask a rollout for a call that may yet arrive
+                raise Unavailable("stopping", "the server is stopping; send this again")
+            await asyncio.sleep(min(entries * _PAUSE_AN_ENTRY, remaining))
+    if waiting:
+        yield list(waiting.values())

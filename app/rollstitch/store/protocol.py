@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from rollstitch.errors import NoRoom, Unavailable
-from rollstitch.ledger.log import Row
+from rollstitch.ledger.log import LogRow
 
-FORMAT_VERSION = 2  # rows of format 1 are valid as they are, so opening such a store only raises its number
+FORMAT_VERSION = 2  # rows of format 1 are valid as they are
+REMEMBERED_COMMITS = 512  # for `Store.changed`
 ACTIVITY_MINUTES = 24 * 60  # how far back a store keeps its activity, at least
 
 
@@ -34,6 +35,8 @@ class Stored(NamedTuple):
     epoch: int
     revision: int
     head: bytes
+    length: int
+    indexed: int  # how many of its first entries `Store.mentions` covers
     entries: list[bytes]  # after those seen, or all if the epoch differs; empty bytes for one that has vanished
 
 
@@ -41,6 +44,12 @@ class LogPlaces(NamedTuple):
     key: Key
     epoch: int
     indexes: Sequence[int]
+
+
+class LogNames(NamedTuple):
+    key: Key
+    epoch: int
+    names: Sequence[str]
 
 
 class Filing(NamedTuple):
@@ -58,7 +67,7 @@ class Change:
     key: Key
     seen: Seen
     epoch: int  # another than was seen clears the log first; 0 deletes the rollout
-    rows: list[Row]
+    rows: list[LogRow]
     filing: Filing | None = None  # None keeps it; a new epoch always has one
     record: bytes | None = None  # None keeps it; empty removes it
     totals: dict[str, int] = field(default_factory=dict)  # added to the run's counters
@@ -93,8 +102,17 @@ class Found(NamedTuple):
 class Store(Protocol):
     store_id: str
 
-    def read(self, wanted: Mapping[Key, Seen]) -> list[Stored | None]:
-        """Each rollout as of one instant; None if it does not exist."""
+    def read(self, wanted: Mapping[Key, Seen], most: int) -> list[Stored | None]:
+        """Each rollout as of one instant; None if it does not exist. If over ``most`` entries are new, none comes."""
+
+    def entries(self, wanted: Sequence[LogPlaces]) -> list[list[bytes] | None]:
+        """None for a log whose epoch has passed."""
+
+    def index(self, named: Sequence[tuple[LogNames, int]]) -> None:
+        """Names the entries from a place on, unless that is no longer where the log's index ends."""
+
+    def mentions(self, wanted: Sequence[LogNames]) -> list[list[tuple[int, bytes]] | None]:
+        """The indexed entries that have these names, with their places. None for a log whose epoch has passed."""
 
     def payloads(self, wanted: Sequence[LogPlaces]) -> list[list[bytes | None]]:
         """None for each that is not there, as when the epoch has passed."""
@@ -103,6 +121,12 @@ class Store(Protocol):
 
     def commit(self, changes: Sequence[Change]) -> list[bool]:
         """Durable on return. False for each change that was stale. If it raises, any may have been applied."""
+
+    def changed(self, since: Sequence[int] | None) -> tuple[Sequence[int], set[Key] | None]:
+        """The next ``since``, and the rollouts that any server has changed. None if that is too long ago to say."""
+
+    def tidy(self) -> bool:
+        """Frees a little of the logs that were too large to clear at once. True while more is left."""
 
     def scan(self, scan: Scan) -> list[Found]: ...
 

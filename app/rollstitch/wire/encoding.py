@@ -10,7 +10,6 @@ import numpy as np
 import orjson
 from pydantic import BaseModel
 
-from rollstitch.errors import UnsupportedMedia, shown
 from rollstitch.wire import arrays
 
 MSGPACK = "application/msgpack"
@@ -33,11 +32,6 @@ class LazyList:
 
 class LazyMap(dict[str, Any]):
     """A map that holds lazy values, and so is written one field at a time."""
-
-
-def check_content_encoding(encoding: str) -> None:
-    if encoding not in ("identity", "gzip", "x-gzip"):
-        raise UnsupportedMedia("unsupported_encoding", f"Content-Encoding is {shown(encoding)}; send gzip or none")
 
 
 def stated_fields(model: BaseModel) -> dict[str, Any]:
@@ -111,12 +105,46 @@ def chunks(value: Any, media_type: str) -> Iterator[Chunk]:
         yield dumps(value, media_type)
 
 
+class ListInPieces:
+    """``{name: [...]}``, for items that become ready a few at a time. Only msgpack needs their number."""
+
+    def __init__(self, name: str, length: int, media_type: str) -> None:
+        self._media_type, self._is_binary = media_type, media_type == MSGPACK
+        packer = msgpack.Packer()
+        binary = packer.pack_map_header(1) + pack(name) + packer.pack_array_header(length)
+        self._opening = binary if self._is_binary else b"{%b:[" % dumps(name)
+
+    def add(self, items: Iterable[Any]) -> Iterator[Chunk]:
+        for item in items:
+            yield self._opening or (b"" if self._is_binary else b",")
+            self._opening = b""
+            yield from chunks(item, self._media_type)
+
+    def end(self, **json_fields: Any) -> bytes:
+        more = b"".join(b",%b:%b" % (dumps(name), dumps(value)) for name, value in json_fields.items())
+        return self._opening if self._is_binary else b"%b]%b}" % (self._opening, more)
+
+
 def _sliced(array: arrays.Array) -> Iterator[Chunk]:
     """An encoded array whose bytes are not copied on the way out. They come last, so only their header is written."""
     encoded = arrays.encode(array)
     data = encoded["data"].cast("B")
     yield pack(encoded | {"data": None})[:-1] + _BIN32 + len(data).to_bytes(4, "big")
     yield from (data[at : at + _SLICE_BYTES] for at in range(0, len(data), _SLICE_BYTES))
+
+
+def stretches(parts: Iterable[Chunk], size: int) -> Iterator[bytes]:
+    """The same bytes, ``size`` at a time. The last stretch is shorter, and may be empty."""
+    held: list[Chunk] = []
+    room = size
+    for part in parts:
+        while len(part) >= room:
+            part = memoryview(part)
+            yield b"".join([*held, part[:room]])
+            held, part, room = [], part[room:], size
+        held.append(part)
+        room -= len(part)
+    yield b"".join(held)
 
 
 def field_by_field(value: Any) -> LazyMap:

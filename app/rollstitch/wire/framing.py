@@ -2,8 +2,9 @@
 
 import codecs
 import re
+from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import msgpack
 
@@ -20,13 +21,36 @@ from rollstitch.wire.parsing import (
 
 LARGEST_RECORD = 2**31 - 1
 _BLANK_LINES = re.compile(rb"\n\s*\n")
+Frame = bytearray | Unreadable
 
 
-class Framer(Protocol):
-    is_broken: bool  # nothing more can be read
+class Framer(ABC):
+    media_type: str
+
+    def __init__(self, largest_record: int = LARGEST_RECORD) -> None:
+        self._largest = largest_record
+        self._pending = bytearray()  # from the start of the first unfinished record
+        self.is_broken = False  # nothing more can be read
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self._pending)
+
+    @abstractmethod
+    def cut(self, data: bytes, last: bool = False) -> list[Frame]:
+        """The bytes of each record that ``data`` completes; ``last`` marks the end of the stream."""
 
     def feed(self, data: bytes, last: bool = False) -> list[Any]:
-        """The values that ``data`` completes; ``last`` marks the end of the stream."""
+        """The same, parsed."""
+        return [value for frame in self.cut(data, last) for value in records_in(frame, self.media_type)]
+
+    def _take_pending(self) -> bytearray:
+        frame, self._pending = self._pending, bytearray()
+        return frame
+
+    def _too_large(self, opening: object) -> Unreadable:
+        cure = "send arrays as msgpack and prompts as deltas (--max-record-mb)"
+        return oversized(f"it is larger than {self._largest} bytes; {cure}", opening)
 
 
 def framer_for(media_type: str, largest_record: int = LARGEST_RECORD) -> Framer:
@@ -35,117 +59,110 @@ def framer_for(media_type: str, largest_record: int = LARGEST_RECORD) -> Framer:
     return MsgpackFramer(largest_record) if media_type == MSGPACK else LineFramer(largest_record)
 
 
-def _too_large(largest: int, salvage: object) -> Unreadable:
-    detail = f"it is larger than {largest} bytes; send arrays as msgpack and prompts as deltas (--max-record-mb)"
-    return oversized(detail, salvage)
+def records_in(frame: Frame, media_type: str) -> list[Any]:
+    if isinstance(frame, Unreadable):
+        return [frame]
+    value = parse_msgpack(frame) if media_type == MSGPACK else parse_json(frame)
+    if media_type == JSON and isinstance(value, Unreadable):
+        return [replace(value, detail=f"{value.detail} (JSON Lines need Content-Type: {NDJSON})")]
+    return value if media_type == JSON and isinstance(value, list) else [value]
 
 
-class LineFramer:
+class LineFramer(Framer):
     """JSON Lines as people save them: any line ending, blank lines, a BOM, no final newline."""
 
-    def __init__(self, largest_record: int = LARGEST_RECORD) -> None:
-        self._largest = largest_record
-        self._partial = bytearray()
-        self._skipping = False  # inside a line that was already refused for its size
-        self.is_broken = False
+    media_type = NDJSON
+    _is_skipping = False  # inside a line that was already refused for its size
 
-    def feed(self, data: bytes, last: bool = False) -> list[Any]:
-        values: list[Any] = []
+    def cut(self, data: bytes, last: bool = False) -> list[Frame]:
+        frames: list[Frame] = []
         # Blank lines go in one pass, because a few bytes of gzip can hold millions.
         data = _BLANK_LINES.sub(b"\n", data.replace(b"\r", b"\n"))
         for piece in [*data.splitlines(keepends=True), *([b"\n"] if last else [])]:
-            whole = piece.endswith(b"\n")
-            if self._skipping:
-                self._skipping = not whole
+            is_whole = piece.endswith(b"\n")
+            if self._is_skipping:
+                self._is_skipping = not is_whole
                 continue
-            self._partial += piece
-            if len(self._partial) > self._largest:
-                values.append(_too_large(self._largest, salvage_json(self._partial[:4096])))
-                self._skipping = not whole
-            elif not whole:
-                continue
-            elif (line := self._partial.strip()) and line != codecs.BOM_UTF8:
-                values.append(parse_json(line))
-            self._partial.clear()
-        return values
+            self._pending += piece
+            if len(self._pending) > self._largest:
+                frames.append(self._too_large(salvage_json(self._take_pending()[:4096])))
+                self._is_skipping = not is_whole
+            elif is_whole and (line := self._take_pending().strip()) and line != codecs.BOM_UTF8:
+                frames.append(line)
+        return frames
 
 
-class DocumentFramer:
+class DocumentFramer(Framer):
     """One JSON record, or a list of them. It can only be read once it is whole."""
 
-    def __init__(self, largest_record: int = LARGEST_RECORD) -> None:
-        self._largest = largest_record
-        self._text = bytearray()
-        self.is_broken = False
+    media_type = JSON
 
-    def feed(self, data: bytes, last: bool = False) -> list[Any]:
+    def cut(self, data: bytes, last: bool = False) -> list[Frame]:
         if self.is_broken:
             return []
-        self._text += data
-        if len(self._text) > self._largest:
-            self.is_broken = True
-            return [_too_large(self._largest, salvage_json(self._text[:4096]))]
-        if not last:
-            return []
-        value = parse_json(self._text)
-        if isinstance(value, Unreadable):
-            return [replace(value, detail=f"{value.detail} (JSON Lines need Content-Type: {NDJSON})")]
-        return value if isinstance(value, list) else [value]
-
-
-class MsgpackFramer:
-    """Concatenated maps, or one list of them."""
-
-    def __init__(self, largest_record: int = LARGEST_RECORD) -> None:
-        self._largest = largest_record
-        self._unpacker = msgpack.Unpacker(max_buffer_size=0)
-        self._pending = bytearray()  # from the start of the first unfinished record
-        self._pending_at = 0  # that record's place in the stream
-        self._still_listed = 0  # records that the list's header has promised
-        self.is_broken = False
-
-    def feed(self, data: bytes, last: bool = False) -> list[Any]:
-        if self.is_broken:
-            return []
-        self._unpacker.feed(data)
         self._pending += data
-        values: list[Any] = []
-        try:
-            self._take(values)
-        except (ValueError, msgpack.UnpackException):
-            return self._give_up(values, "not valid msgpack, so nothing after it could be read; resend from here")
         if len(self._pending) > self._largest:
             self.is_broken = True
-            refusal = _too_large(self._largest, salvage_msgpack(self._pending))
-            return [*values, replace(refusal, detail=f"{refusal.detail}. Nothing after it was read")]
-        if last and (self._pending or self._still_listed > 0):
-            return self._give_up(values, "the msgpack stream ends inside it; resend it whole")
-        return values
+            return [self._too_large(salvage_json(self._take_pending()[:4096]))]
+        return [self._take_pending()] if last else []
 
-    def _take(self, values: list[Any]) -> None:
-        start = 0
+
+class MsgpackFramer(Framer):
+    """Concatenated maps, or one list of them."""
+
+    media_type = MSGPACK
+
+    def __init__(self, largest_record: int = LARGEST_RECORD) -> None:
+        super().__init__(largest_record)
+        self._unpacker: msgpack.Unpacker
+        self._pending_at = 0  # the unfinished record's place in what the unpacker was fed
+        self._has_begun = False
+        self._still_listed = 0  # records that the list's header has promised
+
+    def cut(self, data: bytes, last: bool = False) -> list[Frame]:
+        if self.is_broken:
+            return []
+        if not self._pending:  # an unpacker never shrinks its buffer
+            self._unpacker, self._pending_at = msgpack.Unpacker(max_buffer_size=0, read_size=len(data) + 1), 0
+        self._unpacker.feed(data)
+        self._pending += data
+        frames: list[Frame] = []
         try:
-            with memoryview(self._pending) as pending:
-                if self._pending_at == 0 and pending and pending[0] in MSGPACK_LISTS:
-                    self._still_listed = self._unpacker.read_array_header()
-                    start = self._unpacker.tell()
-                while start < len(pending):
-                    # Skipping finds the end without building anything, so a bad string or key spoils one record only.
-                    self._unpacker.skip()
-                    end = self._unpacker.tell() - self._pending_at
-                    with pending[start:end] as record:
-                        too_large = end - start > self._largest
-                        values.append(
-                            _too_large(self._largest, salvage_msgpack(record)) if too_large else parse_msgpack(record)
-                        )
-                    self._still_listed -= 1
-                    start = end
+            self._cut_whole_ones(frames)
         except msgpack.OutOfData:
             pass
-        finally:
-            del self._pending[:start]
-            self._pending_at += start
+        except (ValueError, msgpack.UnpackException):
+            return self._give_up(frames, "not valid msgpack, so nothing after it could be read; resend from here")
+        if len(self._pending) > self._largest:
+            self.is_broken = True
+            refusal = self._too_large(salvage_msgpack(self._pending))
+            return [*frames, replace(refusal, detail=f"{refusal.detail}. Nothing after it was read")]
+        if last and (self._pending or self._still_listed > 0):
+            return self._give_up(frames, "the msgpack stream ends inside it; resend it whole")
+        return frames
 
-    def _give_up(self, values: list[Any], detail: str) -> list[Any]:
+    def _cut_whole_ones(self, frames: list[Frame]) -> None:
+        if not self._has_begun and self._pending and self._pending[0] in MSGPACK_LISTS:
+            self._still_listed = self._unpacker.read_array_header()
+            self._take_what_was_read()
+        while self._pending:
+            # Skipping finds the end without building anything, so a bad string or key spoils one record only.
+            self._unpacker.skip()
+            frame = self._take_what_was_read()
+            frames.append(self._too_large(salvage_msgpack(frame)) if len(frame) > self._largest else frame)
+            self._still_listed -= 1
+
+    def _take_what_was_read(self) -> bytearray:
+        size = self._unpacker.tell() - self._pending_at
+        self._pending_at, self._has_begun = self._pending_at + size, True
+        if size < len(self._pending) - size:
+            frame = self._pending[:size]
+            del self._pending[:size]
+        else:  # the smaller part is the one to copy
+            frame, self._pending = self._pending, self._pending[size:]
+            del frame[size:]
+        return frame
+
+    def _give_up(self, frames: list[Frame], detail: str) -> list[Frame]:
         self.is_broken = True
-        return [*values, Unreadable(detail, salvage_msgpack(self._pending))]
+        return [*frames, Unreadable(detail, salvage_msgpack(self._pending))]

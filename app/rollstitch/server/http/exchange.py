@@ -1,107 +1,167 @@
 """One request and its reply: reads the run, the query and the body, and writes what the caller accepts."""
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import chain
 from typing import Any, TypeVar, get_origin
 from urllib.parse import parse_qsl
 
+from anyio import CapacityLimiter
 from pydantic import BaseModel
-from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
 
+from rollstitch import asgi
 from rollstitch.errors import Invalid
 from rollstitch.records.fields import DEFAULT_RUN, checked_id
 from rollstitch.records.validation import Model, validated
 from rollstitch.server.http import negotiation
-from rollstitch.server.settings import MIB, Settings
-from rollstitch.service.service import Service
+from rollstitch.server.settings import MIB
+from rollstitch.server.state import State
+from rollstitch.service.budget import Share
+from rollstitch.service.decoding import decoded
+from rollstitch.service.service import in_worker, turn_to_reply
 from rollstitch.store.protocol import Key
-from rollstitch.text.tokenizer import Tokenizer
-from rollstitch.wire import body, encoding
+from rollstitch.wire import encoding
 from rollstitch.wire.encoding import Chunk
 from rollstitch.wire.parsing import parse_document
 
 Result = TypeVar("Result")
-_INLINE_BYTES = 32 * 2**10  # less than this is decoded sooner than a thread could be woken for it
-_CHUNK_BYTES = 2 * 2**20
+_STRETCH_BYTES = 2 * 2**20
+_BUFFERED_BYTES = 2**16  # a socket takes this much at once, whatever its reader does
+_WATCH_AFTER_SECONDS = 0.02  # most requests are over by then, and need no task to watch their caller
 
 
 class Exchange:
-    def __init__(self, request: Request, query_model: type[BaseModel] | None, offered: tuple[str, ...]) -> None:
-        self.request = request
-        self.service: Service = request.app.state.service
-        self.settings: Settings = request.app.state.settings
-        self.tokenizer: Tokenizer | None = request.app.state.tokenizer
-        self.content_type = request.headers.get("content-type", "")
-        accept = request.headers.get("accept", "")
-        self.reply_type = negotiation.reply_type(accept, self.content_type, offered) if offered else encoding.JSON
-        self._query = _parse_query(request.scope["query_string"], query_model)
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope, self._receive, self._send = scope, receive, send
+        self.state: State = scope["app"].state.rollstitch
+        self.service, self.settings = self.state.service, self.state.settings
+        self.headers = Headers(scope=scope)
+        self.share = Share(self.service.budget)
+        self.status, self.reply_type, self.reply_headers = 200, encoding.JSON, dict[str, str]()
+        self.replied_at: float | None = None
+        self.has_caller_left = False
+        self._unsent = b""
+        self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
+
+    def negotiate(
+        self, query_model: type[BaseModel] | None, offered: tuple[str, ...], workers: CapacityLimiter
+    ) -> None:
+        self.workers, self.content_type = workers, self.headers.get("content-type", "")
+        if offered:
+            self.reply_type = negotiation.reply_type(self.headers.get("accept", ""), self.content_type, offered)
+        self._query = _parse_query(self.scope["query_string"], query_model)
         self.run = checked_id("run", self._query.pop("run", DEFAULT_RUN))
         if self._query and query_model is None:
             name = next(iter(self._query))[:80]
             raise Invalid("invalid_request", f"{name} is not a query parameter of this route; only run is")
 
+    def path_id(self, name: str) -> str:
+        return checked_id(f"the URL's {name.replace('_', ' ')}", self.scope["path_params"][name])
+
     @property
     def key(self) -> Key:
-        return Key(self.run, checked_id("the URL's rollout id", self.request.path_params["rollout_id"]))
+        return Key(self.run, self.path_id("rollout_id"))
 
     def query(self, model: type[Model]) -> Model:
         return validated(model, self._query, from_text=True)
 
+    async def receive(self) -> Message:
+        message = await self.share.on_caller(self._receive())
+        self.share.set_upload(self.share.upload + len(message.get("body", b"")))
+        return message
+
+    async def body(self) -> bytes:
+        data = await asgi.read_body(self.headers, self.receive, self.settings.max_record_mb * MIB, "--max-record-mb")
+        self.share.set_upload(len(data))  # now that it is inflated
+        return data
+
     async def document(self, model: type[Model]) -> Model:
-        return await self.read(lambda value: validated(model, value))
+        return await self.read(partial(validated, model))
 
     async def read(self, validate: Callable[[Any], Result]) -> Result:
-        """The body as one value. An empty one counts as an empty object."""
-        pieces = body.pieces(self.request, self.settings.max_record_mb * MIB, self.service.workers)
-        data = b"".join([piece async for piece, _ in pieces])
+        """The body as one value. An empty one counts as an empty object. The request then ends if its caller leaves."""
+        data = await self.body()
+        self.end_if_caller_leaves()
         if not data:
             return validate({})
         media_type = negotiation.body_type(self.content_type, negotiation.DOCUMENTS)
+        return await decoded(self.service, len(data), lambda: validate(parse_document(data, media_type)))
 
-        def decode() -> Result:
-            return validate(parse_document(data, media_type))
+    def end_if_caller_leaves(self) -> None:
+        if self._watcher is None:
+            self._watcher = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, self._start_watching)
 
-        return decode() if len(data) < _INLINE_BYTES else await self.service.workers.run(decode)
+    def _start_watching(self) -> None:
+        self._watcher = asyncio.create_task(self._watch())
 
-    def reply(self, value: Any, status: int = 200) -> Response:
+    async def _watch(self) -> None:
+        await asgi.until_disconnect(self._receive)
+        self.has_caller_left = True
+        self.share.give_up()
+
+    def reply(self, value: Any) -> None:
         """For a value that is small."""
-        return Response(encoding.dumps(value, self.reply_type), status, media_type=self.reply_type)
+        self.reply_encoded(encoding.dumps(value, self.reply_type))
 
-    async def stream(self, make: Callable[[], Any]) -> Response:
-        """For a value that takes work to make, or to write."""
+    def reply_encoded(self, data: bytes) -> None:
+        self._unsent += data
 
-        def chunks() -> Iterator[Chunk]:
-            yield from encoding.chunks(make(), self.reply_type)
+    async def reply_with(self, make: Callable[[], Any]) -> None:
+        """For a value that takes work to make."""
+        await self.reply_bytes(lambda: encoding.dumps(make(), self.reply_type))
 
-        return await self.stream_chunks(chunks())
+    async def reply_bytes(self, make: Callable[[], bytes]) -> None:
+        self.end_if_caller_leaves()
+        async with turn_to_reply(self.workers, self.share):
+            data = await asyncio.to_thread(make)
+            self.share.add_reply(len(data))
+        if len(data) < _STRETCH_BYTES:
+            self._unsent = data
+        else:
+            await self.write([data])
 
-    async def stream_chunks(
-        self, chunks: Iterator[Chunk], headers: Mapping[str, str] | None = None, media_type: str | None = None
-    ) -> Response:
-        workers, media_type = self.service.workers, media_type or self.reply_type
-        # The first stretch is made before the status is sent, so most failures still get a problem document.
-        first, is_all = await workers.run(_gather, chunks)
-        if is_all:
-            return Response(first, headers=headers, media_type=media_type)
+    async def write(self, chunks: Iterable[Chunk]) -> None:
+        """A worker makes the reply a stretch at a time. Until the first is full, an error can still be sent."""
+        self.end_if_caller_leaves()
+        stretches = encoding.stretches(chain([self._unsent], chunks), _STRETCH_BYTES)
+        while len(stretch := await in_worker(self.workers, next, stretches)) == _STRETCH_BYTES:
+            if self.replied_at is None:
+                self.share.add_reply(2 * _STRETCH_BYTES)  # this one, and the last in the socket's buffer
+                await self._start(None)
+            await self._send_body(stretch, more=True)
+        self._unsent = stretch
 
-        async def stretches(stretch: bytes) -> AsyncIterator[bytes]:
-            is_last = False
-            while not is_last:
-                yield stretch
-                stretch, is_last = await workers.run(_gather, chunks)
-            yield stretch
+    async def end(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if self.replied_at is None:
+            await self._start(len(data))
+        if len(data) > _BUFFERED_BYTES:  # the next send returns once the caller has taken this
+            self.share.add_reply(len(data))
+            await self._send_body(data, more=True)
+            data = b""
+        await self._send_body(data, more=False)
 
-        return StreamingResponse(stretches(first), headers=headers, media_type=media_type)
+    def close(self) -> None:
+        self.share.close()
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None
 
+    async def _start(self, length: int | None) -> None:
+        self.replied_at = time.perf_counter()
+        charset = "; charset=utf-8" if self.reply_type.startswith("text/") else ""
+        headers = self.reply_headers | {"content-type": self.reply_type + charset}
+        if length is not None:
+            headers["content-length"] = str(length)
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": self.status, "headers": raw})
 
-def _gather(chunks: Iterator[Chunk]) -> tuple[bytes, bool]:
-    parts, size = [], 0
-    for chunk in chunks:
-        parts.append(chunk)
-        size += len(chunk)
-        if size >= _CHUNK_BYTES:
-            return b"".join(parts), False
-    return b"".join(parts), True
+    async def _send_body(self, data: bytes, more: bool) -> None:
+        await self.share.on_caller(self._send({"type": "http.response.body", "body": data, "more_body": more}))
 
 
 def _parse_query(text: bytes, model: type[BaseModel] | None) -> dict[str, Any]:

@@ -7,25 +7,27 @@ from typing import Annotated, Any
 import orjson
 import xxhash
 from pydantic import Field
-from starlette.responses import Response
 
 from rollstitch.capture.engines import Engine, ReplyReader, Uncapturable, events_of
 from rollstitch.capture.engines.errors import finish_reason_of_error
 from rollstitch.errors import Invalid
-from rollstitch.records.capture import LogprobsMode, Media
+from rollstitch.ledger.arrival import Admissible
+from rollstitch.records.capture import BadRecord, LogprobsMode, Media
 from rollstitch.records.fields import FEW_FIELDS, AnyObject, Id, JsonObject, Label, Natural, StrictModel, is_id
 from rollstitch.records.replies import IngestReport
 from rollstitch.records.sampling import Sampling
 from rollstitch.records.validation import validated
 from rollstitch.server.http.access import PUSH
 from rollstitch.server.http.exchange import Exchange
+from rollstitch.server.http.negotiation import DOCUMENTS, body_type
 from rollstitch.server.http.routing import Routes
-from rollstitch.server.routes.rollouts import report_of
+from rollstitch.server.routes.pushes import reply_with_report
+from rollstitch.service.decoding import Checker, decoded, is_heavy
+from rollstitch.service.ingest import Ingest
 from rollstitch.wire.arrays import TokenIds
-from rollstitch.wire.parsing import Unreadable
+from rollstitch.wire.parsing import Unreadable, parse_document
 
 routes = Routes()
-_NAMELESS_CALL = "unreadable-reply"
 
 
 class Completion(StrictModel):
@@ -56,27 +58,33 @@ class CompletionReport(IngestReport):
 
 
 @routes.add("POST", "/v1/rollouts/{rollout_id}/completions", PUSH, body=Completion, reply=CompletionReport)
-async def push_completion(exchange: Exchange) -> Response:
+async def push_completion(exchange: Exchange) -> None:
     """Reads an engine's reply into one capture for each choice, and replies once they are durable.
 
     A reply that gives no exact capture is refused, and masks the rollout unless the same call is then sent in a form
     that does. An engine's error cancels the call, and any tokens that came before it are kept with the cancel.
     """
-    rollout_id = exchange.key.rollout_id
+    service, rollout_id = exchange.service, exchange.key.rollout_id
     try:
-        records, report = await exchange.read(partial(_records, rollout_id))
+        data, media_type = await exchange.body(), body_type(exchange.content_type, DOCUMENTS)
+        decode = partial(_decode, Checker(service.limits, rollout_id), rollout_id, data, media_type)
+        records, report = await decoded(service, len(data), decode, is_apart=is_heavy(data, media_type))
     except Invalid as refusal:  # the body is malformed or too large, but the URL says which rollout has lost a call
-        call = {"rollout_id": rollout_id, "model_call_id": _NAMELESS_CALL, "attempt": None}
-        records, report = [Unreadable(refusal.detail, call, refusal.code)], CompletionReport()
-    intake = exchange.service.intake(exchange.run, rollout_id)
-    intake.report = report
-    await intake.store(lambda: records, is_large=len(records) > 1)
-    return report_of(exchange, intake)
+        records, report = [BadRecord(refusal.code, refusal.detail, rollout_id)], CompletionReport()
+    await Ingest(service, exchange.run, report).store(records)
+    reply_with_report(exchange, report)
+
+
+def _decode(
+    checker: Checker, rollout_id: str, data: bytes, media_type: str
+) -> tuple[list[Admissible], CompletionReport]:
+    values, report = _records(rollout_id, parse_document(data, media_type) if data else {})
+    return checker.all(values), report
 
 
 def _records(rollout_id: str, body: Any) -> tuple[list[Any], CompletionReport]:
     stated = body if isinstance(body, dict) else {}
-    call = {"rollout_id": rollout_id, "model_call_id": _NAMELESS_CALL, "attempt": stated.get("attempt") or 0}
+    call = {"rollout_id": rollout_id, "attempt": stated.get("attempt") or 0}
     if is_named := is_id(stated.get("model_call_id")):
         call["model_call_id"] = stated["model_call_id"]
     try:

@@ -1,11 +1,10 @@
-"""What operators watch: liveness, readiness and metrics."""
+"""What operators watch: liveness, readiness and metrics. None of it waits for a worker."""
 
 import asyncio
 import math
 from dataclasses import dataclass
 
 from prometheus_client import generate_latest
-from starlette.responses import Response
 
 from rollstitch.errors import Unavailable
 from rollstitch.server.http.access import OPEN, READ
@@ -23,23 +22,25 @@ class Health:
 
 
 @routes.add("GET", "/healthz", OPEN, reply=Health)
-async def healthz(exchange: Exchange) -> Response:
-    """The process is alive."""
-    return exchange.reply(Health())
+async def healthz(exchange: Exchange) -> None:
+    """The process is alive, and its writer is not stuck."""
+    if exchange.service.writer.is_stuck(seconds := exchange.settings.stuck_seconds):
+        raise Unavailable("writer_stuck", f"a commit has taken over {seconds:g} seconds; check the store, or restart")
+    exchange.reply(Health())
 
 
 @routes.add("GET", "/readyz", OPEN, reply=Health)
-async def readyz(exchange: Exchange) -> Response:
+async def readyz(exchange: Exchange) -> None:
     """The store is reachable, writable, and still the one that this server opened."""
-    await exchange.request.app.state.probe.result()
-    return exchange.reply(Health())
+    await healthz(exchange)
+    await exchange.service.probe()
 
 
 @routes.add("GET", "/metrics", READ, gives=("text/plain",))
-async def metrics(exchange: Exchange) -> Response:
+async def metrics(exchange: Exchange) -> None:
     """Prometheus text."""
-    text = await exchange.service.workers.run(_exposition, exchange.service)
-    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+    exchange.reply_type = "text/plain; version=0.0.4"
+    exchange.reply_encoded(await asyncio.to_thread(_exposition, exchange.service))
 
 
 def _exposition(service: Service) -> bytes:
@@ -48,19 +49,6 @@ def _exposition(service: Service) -> bytes:
     except Unavailable:  # the other metrics matter most just then
         service.meters.store_bytes.set(math.nan)
     return generate_latest(service.meters.registry)
-
-
-class Probe:
-    """Tries a write. Anyone may ask, so callers share the one that is under way."""
-
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._running: asyncio.Task[None] | None = None
-
-    async def result(self) -> None:
-        if self._running is None or self._running.done():
-            self._running = asyncio.create_task(self._service.workers.run(self._service.store.probe))
-        await asyncio.shield(self._running)
 
 
 async def watch_event_loop(service: Service) -> None:

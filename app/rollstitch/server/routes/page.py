@@ -10,13 +10,14 @@ from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from rollstitch.errors import NotFound
-from rollstitch.records.fields import Natural, StrictModel, checked_id
+from rollstitch.records.fields import Natural, StrictModel
 from rollstitch.records.replies import CallText, RunStats
 from rollstitch.records.requests import CaptureQuery
 from rollstitch.server.http.access import READ
 from rollstitch.server.http.exchange import Exchange
 from rollstitch.server.http.routing import Routes
-from rollstitch.service.stats import run_stats
+from rollstitch.service.excerpts import take_excerpt
+from rollstitch.service.queries import run_stats
 from rollstitch.store.protocol import ACTIVITY_MINUTES
 from rollstitch.text.calls import call_text
 
@@ -41,18 +42,21 @@ class TextQuery(StrictModel):
 
 
 @routes.add("GET", "/v1/stats", READ, query=StatsQuery, reply=RunStats)
-async def get_stats(exchange: Exchange) -> Response:
+async def get_stats(exchange: Exchange) -> None:
     """The run's totals, and its activity in each of the last minutes, over every server that shares the store."""
     minutes = exchange.query(StatsQuery).minutes
-    return await exchange.stream(partial(run_stats, exchange.service.store, exchange.run, minutes))
+    await exchange.reply_with(partial(run_stats, exchange.service.store, exchange.run, minutes))
 
 
 @routes.add("GET", "/v1/rollouts/{rollout_id}/calls/{model_call_id}/text", READ, query=TextQuery, reply=CallText)
-async def get_call_text(exchange: Exchange) -> Response:
+async def get_call_text(exchange: Exchange) -> None:
     """A call's prompt from `start`, and its generated tokens with their logprobs and heads, for people to read."""
-    call_id = checked_id("the URL's call id", exchange.request.path_params["model_call_id"])
+    call_id = exchange.path_id("model_call_id")
     start = exchange.query(TextQuery).start
-    _, records = await exchange.service.records(exchange.key, CaptureQuery(call_ids=[call_id], prompts="full"))
+    query, tokenizer = CaptureQuery(call_ids=[call_id], prompts="full"), exchange.state.tokenizer
+    records = (await take_excerpt(exchange.service, exchange.key, query, exchange.share)).records(
+        exchange.service.store
+    )
 
     def in_words() -> CallText:
         record = next((record for record in records if "kind" not in record), None)
@@ -60,9 +64,9 @@ async def get_call_text(exchange: Exchange) -> Response:
             raise NotFound(
                 "call_not_found", f"call {call_id} has no readable capture; the rollout's record lists its calls"
             )
-        return call_text(record, start, exchange.tokenizer.decode if exchange.tokenizer else None)
+        return call_text(record, start, tokenizer.decode if tokenizer else None)
 
-    return await exchange.stream(in_words)
+    await exchange.reply_with(in_words)
 
 
 def page_files() -> list[Route]:

@@ -9,31 +9,50 @@ from rollstitch.errors import RollstitchError
 from rollstitch.records.fields import DEFAULT_RUN, checked_id
 from rollstitch.server.http.access import PUSH
 from rollstitch.server.settings import MIB
-from rollstitch.service.service import Service
+from rollstitch.server.state import State
+from rollstitch.service.budget import Share
+from rollstitch.service.decoding import Decoder
+from rollstitch.service.ingest import Ingest
 from rollstitch.wire import encoding
-from rollstitch.wire.framing import MsgpackFramer
 
-_WRONG_KIND_OF_MESSAGE, _REFUSED = 1003, 1008
+_IDLE, _WRONG_KIND_OF_MESSAGE, _REFUSED = 1001, 1003, 1008
+_SOCKET_BYTES = 2 * encoding.LARGEST_SOCKET_MESSAGE  # one on its way in, and the last, which the parser keeps
 
 
 async def push_socket(socket: WebSocket) -> None:
-    service: Service = socket.app.state.service
-    largest = socket.app.state.settings.max_record_mb * MIB
-    latency = service.meters.request_seconds.labels("SOCKET /v1/captures")
+    state: State = socket.app.state.rollstitch
+    share = Share(state.service.budget)
     try:
-        socket.app.state.access.check(socket.headers, PUSH)
-        run = checked_id("run", socket.query_params.get("run", DEFAULT_RUN))
-        await socket.accept()
-        while (message := await socket.receive())["type"] == "websocket.receive":
-            if (data := message.get("bytes")) is None:
-                await socket.close(_WRONG_KIND_OF_MESSAGE, "send msgpack, in binary messages")
-                return
-            socket.app.state.admission.admit()
-            with latency.time():
-                intake = service.intake(run, None)
-                await intake.take(MsgpackFramer(largest), data, last=True)
-                await socket.send_bytes(encoding.pack(intake.report))
+        async with share.patience:
+            state.access.check(socket.headers, PUSH)
+            run = checked_id("run", socket.query_params.get("run", DEFAULT_RUN))
+            share.reserve_socket(_SOCKET_BYTES)
+            await socket.accept()
+            while await _serve_one(socket, state, run, share):
+                pass
     except RollstitchError as error:
         await socket.close(_REFUSED, error.code)
+    except TimeoutError:
+        await socket.close(_IDLE, "idle")
     except WebSocketDisconnect:
         pass
+    finally:
+        share.close()
+
+
+async def _serve_one(socket: WebSocket, state: State, run: str, share: Share) -> bool:
+    """False once the socket is closed."""
+    message = await share.on_caller(socket.receive())
+    if (data := message.get("bytes")) is None:
+        if message["type"] == "websocket.receive":
+            await socket.close(_WRONG_KIND_OF_MESSAGE, "send msgpack, in binary messages")
+        return False
+    state.admit(is_push=True)
+    share.set_upload(len(data))
+    with state.service.meters.request_seconds.labels("SOCKET /v1/captures").time():
+        decoder = Decoder(state.service, encoding.MSGPACK, state.settings.max_record_mb * MIB, None)
+        ingest = Ingest(state.service, run)
+        await ingest.store(await decoder.decode(data, last=True))
+    share.set_upload(0)
+    await share.on_caller(socket.send_bytes(encoding.pack(ingest.report)))
+    return True

@@ -3,11 +3,14 @@
 For each shard and run there is a *table* (a hash: ``s:ID`` is "epoch revision length", and ``h:``, ``l:`` and ``r:``
 are the head, labels and public record), an *index* (ids by when they were opened), *totals* and hourly *activity*.
 Each rollout has a *log* (a hash: ``eN`` is entry N, and ``pEPOCH:N`` its payload, which can so be read without a
-script). Epochs pass 2^53, so they stay strings.
+script; ``indexed`` is how many entries are named, and ``nNAME`` their places). Epochs pass 2^53, so they stay strings.
 
 A *stamp* (a hash: a random ``id``, and a count of ``commits``) covers one server, or one shard of a cluster. If it is
-gone, has another id, or counts fewer commits than the caller has seen, Redis was flushed, swapped or rolled back.
+gone, has another id, or counts fewer commits than the caller has seen, Redis was flushed, swapped or rolled back. Its
+fields ``cN`` are a ring of the rollouts that the last commits changed.
 """
+
+from rollstitch.store.protocol import REMEMBERED_COMMITS
 
 # KEYS: meta. ARGV: format, an id for a new store. Replies with the format and the id. Writes only if it must, because a
 # full server refuses even a write that would change nothing.
@@ -41,32 +44,83 @@ return {{tonumber(commits), replies}}
 
 PROBE = _stamped("replies[1] = redis.call('HINCRBY', stamp, 'probes', 1)")
 
-# KEYS: table, log of each rollout. ARGV: id, epoch seen, length seen of each. Replies with state, head, new entries.
-READ = _stamped("""
+# ARGV: the commits that the caller has heard of. Replies with the commits now, and each later one's rollouts.
+CHANGED = _stamped(f"""
+local found = {{tonumber(commits)}}
+if commits - ARGV[1] <= {REMEMBERED_COMMITS} then
+    for number = ARGV[1] + 1, tonumber(commits) do
+        found[#found + 1] = redis.call('HGET', stamp, 'c' .. number % {REMEMBERED_COMMITS})
+    end
+end
+replies[1] = found
+""")
+
+
+def _for_each_log(body: str) -> str:
+    """KEYS: table, log of each rollout. ARGV: id, an epoch, a number and a msgpack list, of each."""
+    return _stamped(f"""
 for n = 1, (#KEYS - 1) / 2 do
     local table_key, log = KEYS[2 * n - 1], KEYS[2 * n]
-    local id, seen_epoch, seen_length = ARGV[3 * n - 2], ARGV[3 * n - 1], ARGV[3 * n]
-    local found = redis.call('HMGET', table_key, 's:' .. id, 'h:' .. id)
-    if found[1] then
-        local epoch, length = string.match(found[1], '^(%d+) %d+ (%d+)$')
-        for index = epoch == seen_epoch and tonumber(seen_length) or 0, length - 1 do
-            found[#found + 1] = redis.call('HGET', log, 'e' .. index) or ''
-        end
-    end
+    local id, given_epoch, number, list = unpack(ARGV, 4 * n - 3, 4 * n)
+    local state, head = unpack(redis.call('HMGET', table_key, 's:' .. id, 'h:' .. id))
+    local epoch, length = string.match(state or '', '^(%d+) %d+ (%d+)$')
+    local found = false
+    list = cmsgpack.unpack(list)
+    {body}
     replies[n] = found
 end
 """)
 
+
+# The number is the length seen; the list holds the most entries to give. Replies with state, head, indexed, entries.
+READ = _for_each_log("""
+    if state then
+        found = {state, head, redis.call('HGET', log, 'indexed')}
+        local start = epoch == given_epoch and tonumber(number) or 0
+        if length - start <= list[1] then
+            for index = start, length - 1 do found[#found + 1] = redis.call('HGET', log, 'e' .. index) or '' end
+        end
+    end
+""")
+
+ENTRIES = _for_each_log("""
+    if epoch == given_epoch then
+        found = {}
+        for at, index in ipairs(list) do found[at] = redis.call('HGET', log, 'e' .. index) or '' end
+    end
+""")
+
+# The number is the place of the first name.
+INDEX = _for_each_log("""
+    if epoch == given_epoch and (redis.call('HGET', log, 'indexed') or '0') == number then
+        for at, name in ipairs(list) do
+            redis.call('HSET', log, 'n' .. name, (redis.call('HGET', log, 'n' .. name) or '') .. ' ' .. number + at - 1)
+        end
+        redis.call('HSET', log, 'indexed', number + #list)
+    end
+""")
+
+MENTIONS = _for_each_log("""
+    if epoch == given_epoch then
+        found = {}
+        for _, name in ipairs(list) do
+            for index in string.gmatch(redis.call('HGET', log, 'n' .. name) or '', '%d+') do
+                found[#found + 1] = {tonumber(index), redis.call('HGET', log, 'e' .. index) or ''}
+            end
+        end
+    end
+""")
+
 # KEYS: table, log, index, runs, totals, activity of each change. ARGV: for each, a msgpack plan and then its rows.
-COMMIT = _stamped("""
-local at, has_written = 1, false
+COMMIT = _stamped(f"""
+local at, changed = 1, {{}}
 for n = 0, (#KEYS - 1) / 6 - 1 do
     local table_key, log, index, runs, totals, activity = unpack(KEYS, 6 * n + 1, 6 * n + 6)
     local plan = cmsgpack.unpack(ARGV[at])
     local id = plan.id
     local is_fresh = (redis.call('HGET', table_key, 's:' .. id) or '') == plan.seen
     if is_fresh then
-        has_written = true
+        changed[#changed + 1] = plan.run .. '/' .. id
         -- First, because a full server lets a script go on once it has written, and retiring must work then.
         if plan.clears then redis.call('UNLINK', log) end
         if plan.state then
@@ -106,7 +160,10 @@ for n = 0, (#KEYS - 1) / 6 - 1 do
     replies[n + 1] = is_fresh and 1 or 0
     at = at + 2 * plan.rows + 1
 end
-if has_written then commits = redis.call('HINCRBY', stamp, 'commits', 1) end
+if #changed > 0 then
+    commits = redis.call('HINCRBY', stamp, 'commits', 1)
+    redis.call('HSET', stamp, 'c' .. commits % {REMEMBERED_COMMITS}, table.concat(changed, ' '))
+end
 """)
 
 # KEYS: table, index. ARGV: from, to, "REV" or "", how many to look at, how many to find, "r" for records, then labels.

@@ -17,6 +17,7 @@ from rollstitch.store.protocol import (
     Change,
     Found,
     Key,
+    LogNames,
     LogPlaces,
     Scan,
     Seen,
@@ -127,15 +128,19 @@ class RedisStore:
     def _on_every_shard(self, command: Callable[[str], Command]) -> list[Any]:
         return self._redis.run_all([command(prefix) for prefix in _PREFIXES])
 
-    def read(self, wanted: Mapping[Key, Seen]) -> list[Stored | None]:
-        parts = [
-            _Part(prefix := _prefix_of(key), _table_and_log(prefix, key), [key.rollout_id, seen.epoch, seen.length])
-            for key, seen in wanted.items()
-        ]
-        return [
-            Stored(int((numbers := state.split())[0]), int(numbers[1]), head or b"", entries) if state else None
-            for state, head, *entries in self._run_for_each(scripts.READ, parts)
-        ]
+    def read(self, wanted: Mapping[Key, Seen], most: int) -> list[Stored | None]:
+        parts = [_log_part(key, seen.epoch, [most], seen.length) for key, seen in wanted.items()]
+        return [reply and _stored(*reply) for reply in self._run_for_each(scripts.READ, parts)]
+
+    def entries(self, wanted: Sequence[LogPlaces]) -> list[list[bytes] | None]:
+        return self._run_for_each(scripts.ENTRIES, [_log_part(*places) for places in wanted])
+
+    def index(self, named: Sequence[tuple[LogNames, int]]) -> None:
+        self._run_for_each(scripts.INDEX, [_log_part(*names, start) for names, start in named])
+
+    def mentions(self, wanted: Sequence[LogNames]) -> list[list[tuple[int, bytes]] | None]:
+        found = self._run_for_each(scripts.MENTIONS, [_log_part(*names) for names in wanted])
+        return [pairs and [(place, entry) for place, entry in pairs] for pairs in found]
 
     def payloads(self, wanted: Sequence[LogPlaces]) -> list[list[bytes | None]]:
         commands = [
@@ -157,6 +162,18 @@ class RedisStore:
         parts = [_commit(change, minute) for change in changes]
         return [bool(applied) for applied in self._run_for_each(scripts.COMMIT, parts)]
 
+    def changed(self, since: Sequence[int] | None) -> tuple[Sequence[int], set[Key] | None]:
+        heard = since or [stamp.commits for stamp in self._stamps.values()]
+        parts = [_Part(slot, [], [commits]) for slot, commits in zip(self._stamps, heard, strict=True)]
+        replies = self._run_for_each(scripts.CHANGED, parts)
+        latest, commits = [reply[0] for reply in replies], [names for reply in replies for names in reply[1:]]
+        if since is None or len(commits) < sum(latest) - sum(since) or None in commits:
+            return latest, None
+        return latest, {Key(*name.split("/")) for names in commits for name in names.decode().split()}
+
+    def tidy(self) -> bool:
+        return False  # Redis frees an unlinked log on a thread of its own
+
     def scan(self, scan: Scan) -> list[Found]:
         """Merges the shards. Each round is complete only as far as the shard that got least far."""
         sign = -1 if scan.newest_first else 1
@@ -167,7 +184,7 @@ class RedisStore:
         looked_at, labels = quota, [joined_labels([label]) for label in scan.labels]
         found: list[Found] = []
         while len(found) < scan.limit:
-            options = ["REV" * scan.newest_first, looked_at, quota, "r" * scan.with_records, *labels]
+            options = ["REV" if scan.newest_first else "", looked_at, quota, "r" if scan.with_records else "", *labels]
             keys = ([f"{prefix}table:{scan.run}", f"{prefix}index:{scan.run}"] for prefix in _PREFIXES)
             replies = self._redis.run_all([["EVAL", scripts.SCAN, 2, *pair, start, end, *options] for pair in keys])
             reach = min((sign * int(float(reply[0])) for reply in replies if reply[0]), default=None)
@@ -210,6 +227,16 @@ class RedisStore:
 
     def close(self) -> None:
         self._redis.client.close()
+
+
+def _log_part(key: Key, epoch: int, values: Sequence[int | str], number: int = 0) -> _Part:
+    prefix = _prefix_of(key)
+    return _Part(prefix, _table_and_log(prefix, key), [key.rollout_id, epoch, number, msgpack.packb(list(values))])
+
+
+def _stored(state: bytes, head: bytes | None, indexed: bytes | None, *entries: bytes) -> Stored:
+    epoch, revision, length = map(int, state.split())
+    return Stored(epoch, revision, head or b"", length, int(indexed or 0), list(entries))
 
 
 def _commit(change: Change, minute: int) -> _Part:

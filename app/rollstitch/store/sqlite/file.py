@@ -15,7 +15,7 @@ from rollstitch.errors import Unavailable
 from rollstitch.store.protocol import FORMAT_VERSION, StoreFull, StoreReplaced, UnusableStore, check_format
 
 FILE_NAME = "rollstitch.sqlite3"
-_SCHEMA = (
+_FORMAT_1 = (
     "CREATE TABLE meta (name TEXT PRIMARY KEY, value)",
     """CREATE TABLE rollouts (
         epoch INTEGER PRIMARY KEY, run TEXT NOT NULL, rollout_id TEXT NOT NULL, revision INTEGER NOT NULL,
@@ -30,6 +30,13 @@ _SCHEMA = (
     # Minute 0 holds the totals.
     """CREATE TABLE counters (
         minute INTEGER, run TEXT, name TEXT, amount INTEGER NOT NULL, PRIMARY KEY (minute, run, name)) WITHOUT ROWID""",
+)
+_FORMAT_2 = (
+    "ALTER TABLE rollouts ADD COLUMN indexed_length INTEGER NOT NULL DEFAULT 0",
+    """CREATE TABLE mentions (
+        epoch INTEGER, name TEXT, position INTEGER, PRIMARY KEY (epoch, name, position)) WITHOUT ROWID""",
+    "CREATE TABLE cleared (epoch INTEGER PRIMARY KEY)",  # logs whose rows have yet to be freed
+    "CREATE TABLE commits (number INTEGER PRIMARY KEY, keys BLOB NOT NULL)",
 )
 _STORE_ID = "SELECT value FROM meta WHERE name = 'store_id'"
 _BUSY_SECONDS = 30
@@ -73,11 +80,11 @@ class SqliteFile:
         with _writing(db):
             version = db.pragma("user_version")
             check_format(version, str(self._path))  # again, for a newer server that is starting beside this one
-            if not version:
-                for statement in _SCHEMA:
-                    db.execute(statement)
+            if version < 1:
+                db.execute(";".join(_FORMAT_1))
                 db.execute("INSERT INTO meta VALUES ('store_id', ?), ('probes', 0)", [uuid.uuid4().hex])
-            if version < FORMAT_VERSION:
+            if version < 2:
+                db.execute(";".join(_FORMAT_2))
                 db.pragma("user_version", FORMAT_VERSION)
         return str(db.execute(_STORE_ID).get)
 

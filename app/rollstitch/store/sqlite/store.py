@@ -12,9 +12,11 @@ import orjson
 
 from rollstitch.store.protocol import (
     ACTIVITY_MINUTES,
+    REMEMBERED_COMMITS,
     Change,
     Found,
     Key,
+    LogNames,
     LogPlaces,
     Scan,
     Seen,
@@ -24,9 +26,12 @@ from rollstitch.store.protocol import (
 from rollstitch.store.sqlite.file import SqliteFile
 
 _FOUND = "SELECT opened, rollout_id, head, {record} FROM rollouts WHERE run = ?"
-_HEADS = """SELECT epoch, revision, length, head FROM json_each(?) AS wanted LEFT JOIN rollouts
+_HEADS = """SELECT epoch, revision, head, length, indexed_length FROM json_each(?) AS wanted LEFT JOIN rollouts
     ON run = json_extract(wanted.value, '$[0]') AND rollout_id = json_extract(wanted.value, '$[1]')"""
 _RECORD = "(SELECT record FROM records WHERE records.epoch = rollouts.epoch)"
+_MENTIONS = """SELECT position, entry FROM json_each(?) AS wanted CROSS JOIN mentions
+    LEFT JOIN log USING (epoch, position) WHERE mentions.epoch = ? AND name = wanted.value"""
+_FREED_BYTES, _FREED_ROWS = 16 * 2**20, 8192  # in one transaction
 
 
 class SqliteStore:
@@ -34,16 +39,43 @@ class SqliteStore:
         self._file = SqliteFile(directory)
         self.store_id = self._file.store_id
         self._pruned_in = 0
+        self._is_untidy = True
 
-    def read(self, wanted: Mapping[Key, Seen]) -> list[Stored | None]:
+    def read(self, wanted: Mapping[Key, Seen], most: int) -> list[Stored | None]:
+        found: list[Stored | None] = []
         with self._file.reader() as db:
-            heads: list[Any] = db.execute(_HEADS, [orjson.dumps(list(map(tuple, wanted))).decode()]).fetchall()
-            return [_with_entries(db, seen, *head) for seen, head in zip(wanted.values(), heads, strict=True)]
+            heads: list[Any] = db.execute(_HEADS, [_listed(map(tuple, wanted))]).fetchall()
+            for seen, (epoch, revision, head, length, indexed) in zip(wanted.values(), heads, strict=True):
+                new = range(seen.length if epoch == seen.epoch else 0, length or 0)
+                entries = _column(db, "entry", epoch, new) if 0 < len(new) <= most else []
+                found.append(None if epoch is None else Stored(epoch, revision, head, length, indexed, entries))
+        return found
+
+    def entries(self, wanted: Sequence[LogPlaces]) -> list[list[bytes] | None]:
+        with self._file.reader() as db:
+            return [_column(db, "entry", epoch, indexes) if _lasts(db, epoch) else None for _, epoch, indexes in wanted]
+
+    def index(self, named: Sequence[tuple[LogNames, int]]) -> None:
+        with self._file.transaction() as db:
+            for (_, epoch, names), start in named:
+                query = "UPDATE rollouts SET indexed_length = ? WHERE epoch = ? AND indexed_length = ?"
+                db.execute(query, (start + len(names), epoch, start))
+                if db.changes():
+                    query = "INSERT INTO mentions SELECT ?, value, ? + key FROM json_each(?)"
+                    db.execute(query, (epoch, start, _listed(names)))
+
+    def mentions(self, wanted: Sequence[LogNames]) -> list[list[tuple[int, bytes]] | None]:
+        with self._file.reader() as db:
+            return [
+                [(place, entry or b"") for place, entry in db.execute(_MENTIONS, (_listed(names), epoch))]
+                if _lasts(db, epoch)
+                else None
+                for _, epoch, names in wanted
+            ]
 
     def payloads(self, wanted: Sequence[LogPlaces]) -> list[list[bytes | None]]:
-        query = "SELECT payload FROM json_each(?) AS wanted LEFT JOIN log ON epoch = ? AND position = wanted.value"
         with self._file.reader() as db:
-            return [[row[0] for row in db.execute(query, (str(list(indexes)), epoch))] for _, epoch, indexes in wanted]
+            return [[each or None for each in _column(db, "payload", epoch, indexes)] for _, epoch, indexes in wanted]
 
     def record(self, key: Key) -> Found | None:
         with self._file.reader() as db:
@@ -60,8 +92,29 @@ class SqliteStore:
                 for index, row in enumerate(change.rows, change.first_index)
             ]
             db.executemany("INSERT INTO log VALUES (?, ?, ?, ?)", rows)
-            self._count(db, compress(changes, applied))
+            if landed := list(compress(changes, applied)):
+                self._count(db, landed)
+                query = "INSERT INTO commits (keys) VALUES (?)"
+                db.execute(query, [orjson.dumps([tuple(change.key) for change in landed])])
+                if (number := db.last_insert_rowid()) % REMEMBERED_COMMITS == 0:
+                    db.execute("DELETE FROM commits WHERE number <= ?", [number - REMEMBERED_COMMITS])
+            if any(change.seen.epoch not in (0, change.epoch) for change in landed):
+                self._is_untidy = _free_some(db)
         return applied
+
+    def changed(self, since: Sequence[int] | None) -> tuple[Sequence[int], set[Key] | None]:
+        with self._file.reader() as db:
+            latest = db.execute("SELECT coalesce(max(number), 0) FROM commits").get
+            if since is None or latest - since[0] > REMEMBERED_COMMITS:
+                return [latest], None
+            commits: list[Any] = db.execute("SELECT keys FROM commits WHERE number > ?", since).fetchall()
+        return [latest], {Key(*key) for (keys,) in commits for key in orjson.loads(keys)}
+
+    def tidy(self) -> bool:
+        if self._is_untidy:
+            with self._file.transaction() as db:
+                self._is_untidy = _free_some(db)
+        return self._is_untidy
 
     def _count(self, db: apsw.Connection, changes: Iterable[Change]) -> None:
         now = int(time.time()) // 60
@@ -116,16 +169,30 @@ class SqliteStore:
         self._file.close()
 
 
-def _with_entries(
-    db: apsw.Connection, seen: Seen, epoch: int | None, revision: int, length: int, head: bytes
-) -> Stored | None:
-    if epoch is None:
-        return None
-    start = seen.length if epoch == seen.epoch else 0
-    if start == length:
-        return Stored(epoch, revision, head, [])
-    found = dict(db.execute("SELECT position, entry FROM log WHERE epoch = ? AND position >= ?", (epoch, start)))
-    return Stored(epoch, revision, head, [found.get(index, b"") for index in range(start, length)])
+def _listed(values: Iterable[object]) -> str:
+    return orjson.dumps(list(values)).decode()
+
+
+def _lasts(db: apsw.Connection, epoch: int) -> bool:
+    return bool(db.execute("SELECT 1 FROM rollouts WHERE epoch = ?", [epoch]).get)
+
+
+def _column(db: apsw.Connection, name: str, epoch: int, indexes: Sequence[int]) -> list[bytes]:
+    """Empty for each row that is not there."""
+    query = f"SELECT {name} FROM json_each(?) AS wanted LEFT JOIN log ON epoch = ? AND position = wanted.value"
+    return [value or b"" for (value,) in db.execute(query, (_listed(indexes), epoch))]
+
+
+def _free_some(db: apsw.Connection) -> bool:
+    """True if more is left. SQLite reads every page that it frees, so a large log would hold up all other writes."""
+    query = """DELETE FROM log WHERE rowid IN (SELECT id FROM (
+        SELECT id, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS before FROM (
+            SELECT log.rowid AS id, length(entry) + coalesce(length(payload), 0) AS size
+            FROM cleared CROSS JOIN log USING (epoch) LIMIT ?)) WHERE before < ?)"""
+    db.execute(query, (_FREED_ROWS, _FREED_BYTES))
+    query = "DELETE FROM cleared WHERE NOT EXISTS (SELECT 1 FROM log WHERE epoch = cleared.epoch) RETURNING epoch"
+    db.executemany("DELETE FROM mentions WHERE epoch = ?", db.execute(query).fetchall())
+    return bool(db.execute("SELECT 1 FROM cleared LIMIT 1").get)
 
 
 def _apply_to_head(db: apsw.Connection, change: Change) -> bool:
@@ -149,7 +216,8 @@ def _apply_to_head(db: apsw.Connection, change: Change) -> bool:
     if not db.changes():
         return False
     if seen.epoch and change.epoch != seen.epoch:
-        db.execute("DELETE FROM log WHERE epoch = ?", [seen.epoch])
+        db.execute("INSERT INTO cleared VALUES (?)", [seen.epoch])
+        db.execute("UPDATE rollouts SET indexed_length = 0 WHERE epoch = ?", [change.epoch])
         if change.epoch and change.record is None:
             db.execute("UPDATE records SET epoch = ? WHERE epoch = ?", (change.epoch, seen.epoch))
         else:

@@ -1,0 +1,89 @@
+"""The stored format: every row, as its fields in order. A row is a msgpack list, and a stored value is checksummed.
+
+A field is only ever added at a row's end, with a default for the rows that were written without it.
+"""
+
+from collections.abc import Iterable, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import msgpack
+from xxhash import xxh3_64, xxh3_64_digest
+
+from rollstitch.wire import encoding
+
+_CHECKSUM_BYTES = 8
+Cells = Sequence[Any]
+
+
+class Layout:
+    def __init__(self, *fields: str) -> None:
+        self.fields = fields
+        self.row_of = attrgetter(*fields)  # an object's
+        self._ordered = itemgetter(*fields)
+
+    def row(self, **values: Any) -> Cells:
+        cells: Cells = self._ordered(values)
+        return cells
+
+    def named(self, row: Cells) -> dict[str, Any]:
+        return dict(zip(self.fields, row, strict=False))
+
+    def columns(self, rows: Iterable[Cells]) -> dict[str, Cells]:
+        return self.named(list(zip(*rows, strict=True)) or [()] * len(self.fields))
+
+
+HEAD = Layout(
+    *("attempt", "opened", "state", "facts", "snapshot_id", "version", "sealed_at", "retired_at"),
+    *("mode", "require", "excluded", "mask_codes", "metrics", "late_reasons", "damaged"),
+    *("ending", "touched", "sealed_keys", "is_stale"),  # since format 2
+)
+METRICS = Layout(
+    *("n_calls", "roots", "chains", "quarantined_calls", "empty_generation_calls", "side_calls"),
+    *("parent_link_failures", "generated_tokens_captured", "generated_tokens_delivered", "delivered_fraction"),
+)
+
+# The log. An entry is a capture or a note, as its kind says.
+CAPTURE = Layout(
+    *("kind", "id", "content", "prompt_digest", "base", "base_length", "tail", "generated", "fields", "carried"),
+    *("sent_as", "claimed_digest", "media_from_base"),
+    *("base_digest", "pieces"),  # since format 2
+)
+NOTE = Layout("kind", "id", "fields")
+RECEIPT = Layout("content", "prompt_digest", "sequence_digest", "length", "sent_as")  # in the note of a retirement
+PAYLOAD = Layout("logprobs", "output_items", "arrays")
+
+# The public record: four lists of rows.
+RECORD = Layout("mask_reasons", "calls", "breaks", "refusals")
+MASK_REASON = Layout("code", "call_ids", "detail")
+CALL = Layout(
+    *("model_call_id", "parent_call_id", "disposition", "prompt_digest", "prompt_tokens", "generated_tokens"),
+    *("model", "weight_versions", "finish_reason", "source", "created_at", "metadata", "step"),
+)
+BREAK = Layout("model_call_id", "nearest_call_id", "position", "region", "expected", "found", "before", "cause")
+REFUSAL = Layout("model_call_id", "code", "detail")
+
+
+class Corrupt(Exception):
+    """Stored bytes fail their checksum."""
+
+
+def checksummed(row: Cells) -> bytes:
+    data = encoding.pack(row)
+    return xxh3_64_digest(data) + data
+
+
+def checksummed_in_pieces(row: encoding.LazyList, piece_bytes: int) -> list[bytes]:
+    """The same bytes, without one copy so long that every other thread would wait for it."""
+    parts, checksum = list(encoding.chunks(row, encoding.MSGPACK)), xxh3_64()
+    for part in parts:
+        checksum.update(part)
+    return list(encoding.stretches([checksum.digest(), *parts], piece_bytes))
+
+
+def verified(stored: bytes) -> Cells:
+    data = memoryview(stored)[_CHECKSUM_BYTES:]
+    if not stored.startswith(xxh3_64_digest(data)):
+        raise Corrupt
+    row: Cells = msgpack.unpackb(data)
+    return row

@@ -1,0 +1,161 @@
+"""Seals many rollouts, a block at a time, so that a batch of any size takes bounded memory.
+
+All are sealed and checked before the first is sent, since a masked rollout must stay out of its group's statistics.
+Those that there is no room to keep are read again as they are sent.
+"""
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from rollstitch.assembly.deliver import Identity, trajectory_of
+from rollstitch.assembly.exclusion import check_searchable
+from rollstitch.assembly.verdict import refusal
+from rollstitch.errors import Invalid, RollstitchError, shown
+from rollstitch.ledger.head import Head
+from rollstitch.records.requests import BatchRequest, Facts, stated_facts
+from rollstitch.records.trajectory import MaskReason
+from rollstitch.service.budget import Share
+from rollstitch.service.delivery import KEPT_BYTES, Delivery
+from rollstitch.service.loading import Need
+from rollstitch.service.rollout import Rollout
+from rollstitch.service.seal import deliver, once_complete
+from rollstitch.service.service import Service
+from rollstitch.service.snapshots import Look
+from rollstitch.service.writer import Operation
+from rollstitch.store.protocol import Key
+from rollstitch.training.advantages import GroupKey, advantages, group_key
+
+_FIRST_BLOCK, _LARGEST_BLOCK = 16, 256
+
+
+@dataclass(slots=True)
+class ReadHead(Operation[Head]):
+    facts: Facts
+
+    def need(self) -> Need:
+        return ()
+
+    def apply(self, rollout: Rollout) -> Head:
+        """With the facts that it lacks filled in from the caller's."""
+        head = rollout.head or Head(self.facts.attempt or 0, 0)
+        return replace(head, facts=stated_facts(self.facts) | head.facts)
+
+
+class Batch:
+    def __init__(self, service: Service, run: str, request: BatchRequest, share: Share) -> None:
+        self._service, self._request, self._share = service, request, share
+        self._looks = [Look(Key(run, item.rollout_id), request, item, request.dry_run) for item in request.rollouts]
+        self._kept: dict[Key, Delivery] = {}
+        self._outlines: dict[Key, Delivery] = {}  # of all, with only what their advantages need
+        self._block = _FIRST_BLOCK
+
+    async def seal(self) -> None:
+        request = self._request
+        for item in request.rollouts:
+            check_searchable(item.exclude, self._service.judge.decode)
+        if request.group_size is not None or request.advantage is not None:
+            heads = zip(self._looks, await self._heads(self._looks), strict=True)
+            members = (_member(look.key.rollout_id, head.facts, head.state == "retired") for look, head in heads)
+            _require_whole_groups(members, request.group_size)
+        if request.wait_seconds:
+            async with aclosing(once_complete(self._service, self._looks, request.wait_seconds)) as ready:
+                async for looks in ready:
+                    await self._seal_all(looks)
+        else:
+            await self._seal_all(self._looks)
+        if request.advantage is not None:
+            outlines = [self._outlines[look.key] for look in self._looks]
+            trajectories = [outline.trajectory for outline in outlines]
+            # Again, for one that was retired meanwhile.
+            _require_whole_groups(
+                _member(t.rollout_id, vars(t), any(why.code == "rollout_retired" for why in t.mask_reasons))
+                for t in trajectories
+            )
+            found = advantages(trajectories, request.advantage, [outline.first_prompt for outline in outlines])
+            for trajectory, advantage in zip(trajectories, found, strict=True):
+                trajectory.advantage = advantage
+
+    async def blocks(self) -> AsyncGenerator[list[Delivery], None]:
+        """In the order asked. Each is freed when the next is asked for."""
+        start = 0
+        while looks := self._looks[start : start + self._block]:
+            start += len(looks)
+            if dropped := [look for look in looks if look.key not in self._kept]:
+                self._kept |= await self._deliver(dropped)
+            block = [self._kept.pop(look.key) for look in looks]
+            for look, delivery in zip(looks, block, strict=True):
+                if not delivery.trajectory.mask_sample:  # a loss that landed since changes no other advantage
+                    delivery.trajectory.advantage = self._outlines[look.key].trajectory.advantage
+            yield block
+            self._share.add_reply(-sum(delivery.size for delivery in block))
+            block.clear()
+
+    async def _seal_all(self, looks: Sequence[Look]) -> None:
+        start = 0
+        while block := looks[start : start + self._block]:
+            start += len(block)
+            deliveries = await self._deliver(block)
+            for look, delivery in zip(block, deliveries.values(), strict=True):
+                look.epoch = delivery.epoch
+                outline = replace(delivery.trajectory, calls=[], breaks=[], samples=[])
+                self._outlines[look.key] = Delivery(outline, delivery.view, first_prompt=delivery.first_prompt)
+                # One that was refused is always kept, since asking again might not be.
+                if self._share.is_ample() or not delivery.size:
+                    self._kept[look.key] = delivery
+                else:
+                    self._share.add_reply(-delivery.size)
+
+    async def _deliver(self, looks: Sequence[Look]) -> dict[Key, Delivery]:
+        """A refusal is a masked trajectory, which keeps its place and its group."""
+        results = await deliver(self._service, looks, self._share)
+        refused = [look for look, result in zip(looks, results, strict=True) if isinstance(result, RollstitchError)]
+        heads = iter(await self._heads(refused))
+        deliveries = {
+            look.key: _masked(look, next(heads), result) if isinstance(result, RollstitchError) else result
+            for look, result in zip(looks, results, strict=True)
+        }
+        typical = sum(delivery.size for delivery in deliveries.values()) // len(deliveries)
+        self._block = min(KEPT_BYTES // 2 // (typical + 1) + 1, _LARGEST_BLOCK)
+        return deliveries
+
+    async def _heads(self, looks: Sequence[Look]) -> list[Head]:
+        heads = await self._service.writer.run_all([ReadHead(look.key, look.facts or Facts()) for look in looks])
+        return [head for head in heads if isinstance(head, Head)]
+
+
+def _masked(look: Look, head: Head, error: RollstitchError) -> Delivery:
+    verdict = refusal(look.view, MaskReason(error.code, [], error.detail))
+    return Delivery(
+        trajectory_of(verdict, Identity(look.key.rollout_id, head.attempt, None, 0, head.facts), []), look.view
+    )
+
+
+class _Member(NamedTuple):
+    rollout_id: str
+    group: GroupKey
+    is_retired: bool
+
+
+def _member(rollout_id: str, facts: dict[str, Any], is_retired: bool) -> _Member:
+    return _Member(rollout_id, group_key(facts.get("group_id"), facts.get("task_id")), is_retired)
+
+
+def _require_whole_groups(members: Iterable[_Member], size: int | None = None) -> None:
+    groups: dict[GroupKey, list[_Member]] = defaultdict(list)
+    for member in members:
+        groups[member.group].append(member)
+    for key, group in groups.items():
+        name = "the rollouts without a group_id" if key is None else f"{key[0]} {shown(key[1])}"
+        if size not in (None, len(group)):
+            raise Invalid(
+                "partial_group", f"{name}: {len(group)} in the batch, but group_size is {size}; send whole groups"
+            )
+        retired = [member.rollout_id for member in group if member.is_retired]
+        if 0 < len(retired) < len(group):
+            raise Invalid(
+                "partial_group",
+                f"{name}: {retired[0]} is retired, so the others would get other advantages; retire a group whole",
+            )

@@ -1,0 +1,93 @@
+"""The writer's part in a seal: it hands out a snapshot, and later commits the freeze together with its verdict."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from rollstitch.errors import Conflict
+from rollstitch.ledger.head import Head, overridden
+from rollstitch.ledger.ledger import Ledger
+from rollstitch.records.requests import Facts, View, stated_facts
+from rollstitch.service.loading import Need
+from rollstitch.service.rollout import Rollout
+from rollstitch.service.writer import Operation
+from rollstitch.store.protocol import Key
+
+
+class Snapshot(NamedTuple):
+    """A rollout at one instant, for a worker. An open one's head is as its seal will leave it."""
+
+    key: Key
+    epoch: int
+    mark: object
+    head: Head
+    ledger: Ledger
+    view: View
+    is_dry_run: bool
+    is_frozen: bool
+
+
+@dataclass(slots=True)
+class Look(Operation[Snapshot]):
+    view: View
+    facts: Facts | None = None  # None only reads what is sealed
+    is_dry_run: bool = False
+    epoch: int = 0  # of the rollout that the caller means, if it has seen one
+    freezes: bool = False  # at once, rather than with the verdict
+
+    def checked(self, rollout: Rollout) -> tuple[Head, dict[str, Any]]:
+        """The head, and its facts with the caller's. Raises whatever refuses them."""
+        if rollout.head is None and self.facts is not None:
+            head = Head(self.facts.attempt or 0, 0)
+        else:
+            rollout.existing().check_attempt(self.facts.attempt if self.facts else None)
+            head = rollout.with_arrays()
+        if self.epoch not in (0, rollout.epoch):  # these facts are not about whatever has the id now
+            detail = "the rollout was reopened or deleted during this seal; seal the new one with its own facts"
+            raise Conflict("wrong_attempt", detail)
+        if self.facts is None and head.state == "open":
+            detail = f"rollout {self.key.rollout_id} is not sealed; seal it, with dry_run to leave it open"
+            raise Conflict("rollout_open", detail)
+        stated = stated_facts(self.facts) if self.facts else {}
+        return head, overridden(head.facts, stated) if self.is_dry_run else head.facts_with(stated)
+
+    def apply(self, rollout: Rollout) -> Snapshot:
+        head, facts = self.checked(rollout)
+        view = head.view_for(self.view)
+        if self.is_dry_run:
+            head = head.rehearsed(facts)
+        elif head.state == "open":
+            head = head.sealed(facts, view)
+            if self.freezes:
+                rollout.replace_head(replace(head))
+        else:
+            head.sealed_keys = head.sealed_keys_with(facts)
+            rollout.add_facts(facts)
+            head = replace(head)
+        ledger = rollout.ledger.snapshot()
+        return Snapshot(self.key, rollout.epoch, rollout.mark, head, ledger, view, self.is_dry_run, ledger.frozen)
+
+
+class Published(NamedTuple):
+    epoch: int
+    is_first: bool  # the rollout had no verdict before
+    new_codes: list[str]
+
+
+@dataclass(slots=True)
+class Publish(Operation[Published | None]):
+    """Stores a snapshot's judged head and public record. None, and nothing, if the rollout has changed since."""
+
+    mark: object
+    head: Head
+    record: bytes
+
+    def need(self) -> Need:
+        return ()
+
+    def apply(self, rollout: Rollout) -> Published | None:
+        if rollout.mark != self.mark:
+            return None
+        before = rollout.head or Head(0, 0)
+        rollout.replace_head(replace(self.head), self.record)
+        new_codes = [code for code in self.head.mask_codes if code not in before.mask_codes]
+        return Published(rollout.epoch, before.metrics is None, new_codes)

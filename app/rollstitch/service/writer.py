@@ -1,0 +1,212 @@
+"""The writer: one thread that owns every rollout in memory, and commits to the store in groups.
+
+A round takes the operations that are waiting, brings their rollouts up to date, applies them in order, and commits
+what they changed with one sync. No result is released before that. If another server got there first, that rollout's
+operations are applied again in the next round, so an operation must change nothing but its rollout, and be brief.
+"""
+
+import asyncio
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, Generic, TypeVar
+
+from cachetools import LRUCache
+
+from rollstitch.errors import RollstitchError, Unavailable, error_for
+from rollstitch.ledger.ledger import NeedsWholeLog
+from rollstitch.service.loading import Need, load
+from rollstitch.service.rollout import Rollout
+from rollstitch.store.protocol import Change, Key, Store
+
+Result = TypeVar("Result")
+_MOST_TRIES = 1000
+_ROLLOUTS_A_ROUND = 512
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Operation(ABC, Generic[Result]):
+    key: Key
+
+    def need(self) -> Need:
+        return None
+
+    @abstractmethod
+    def apply(self, rollout: Rollout) -> Result:
+        """A refusal is raised before anything is changed."""
+
+
+@dataclass(slots=True)
+class _Job:
+    operations: Sequence[Operation[Any]]
+    future: asyncio.Future[list[Any]]
+    results: list[Any]
+    unfinished: int
+    is_counted: bool  # in the depth, past which requests are turned away
+
+
+@dataclass(slots=True)
+class _Turn:
+    """One rollout's waiting operations, each as its job and its place there."""
+
+    rollout: Rollout
+    places: list[tuple[_Job, int]] = field(default_factory=list)
+    need: set[str] | None = field(default_factory=set)
+    tries: int = 0
+
+
+class Writer:
+    def __init__(self, store: Store, cache_bytes: int, on_commit: Callable[[list[Key]], None]) -> None:
+        self.depth = 0  # jobs waiting or running
+        self._store, self._on_commit, self._loop = store, on_commit, asyncio.get_running_loop()
+        # A rollout larger than the whole cache still stays while it is the only one in use.
+        self._cache: LRUCache[Key, Rollout] = LRUCache(cache_bytes, lambda rollout: min(rollout.size, cache_bytes))
+        self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
+        self._turns: dict[Key, _Turn] = {}
+        self._finished: list[_Job] = []
+        self._round_started: float | None = None
+        self._thread = Thread(target=self._serve, name="writer", daemon=True)
+        self._thread.start()
+
+    async def run(self, operation: Operation[Result]) -> Result:
+        (result,) = await self.run_all([operation])
+        if isinstance(result, RollstitchError):
+            raise result
+        return result
+
+    async def run_all(
+        self, operations: Sequence[Operation[Result]], is_counted: bool = True
+    ) -> list[Result | RollstitchError]:
+        """Each one's result, or the refusal that it raised. A failure of the store is raised instead."""
+        if not operations:
+            return []
+        future = self._loop.create_future()
+        self._inbox.put(_Job(operations, future, [None] * len(operations), len(operations), is_counted))
+        self.depth += is_counted
+        results: list[Result | RollstitchError] = await future
+        for result in results:
+            if isinstance(result, RollstitchError) and result.status >= 500:
+                raise error_for(result.status, result.code, result.detail)
+        return results
+
+    def is_stuck(self, seconds: float) -> bool:
+        started = self._round_started
+        return not self._thread.is_alive() or (started is not None and time.monotonic() - started > seconds)
+
+    async def close(self) -> None:
+        """Finishes what is waiting."""
+        self._inbox.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def _serve(self) -> None:
+        is_closing = False
+        while self._turns or not is_closing:
+            while not self._inbox.empty() or not (self._turns or is_closing):
+                is_closing |= not self._take(self._inbox.get())
+            self._round_started = time.monotonic()
+            self._loop.call_soon_threadsafe(self._answer, self._round(), self._finished)
+            self._finished, self._round_started = [], None
+
+    def _take(self, job: _Job | None) -> bool:
+        if job is None:
+            return False
+        for place, operation in enumerate(job.operations):
+            if (turn := self._turns.get(key := operation.key)) is None:
+                turn = self._turns[key] = _Turn(self._cache.pop(key) if key in self._cache else Rollout(key))
+            turn.places.append((job, place))
+            if (need := operation.need()) is None:
+                turn.need = None
+            elif turn.need is not None:
+                turn.need.update(need)
+        return True
+
+    def _answer(self, committed: list[Key], jobs: list[_Job]) -> None:
+        for job in jobs:
+            self.depth -= job.is_counted
+            if not job.future.done():
+                job.future.set_result(job.results)
+        self._on_commit(committed)
+
+    def _round(self) -> list[Key]:
+        """Returns the rollouts that it changed."""
+        turns = [self._turns.pop(key) for key in list(islice(self._turns, _ROLLOUTS_A_ROUND))]
+        try:
+            unready = load(self._store, {turn.rollout: turn.need for turn in turns})
+        except Exception as error:
+            self._fail(turns, error)
+            return []
+        changed = []
+        for turn in turns:
+            if turn.rollout in unready:
+                self._turns[turn.rollout.key] = turn
+            elif change := self._apply(turn):
+                changed.append((turn, change))
+        return self._commit(changed) if changed else []
+
+    def _apply(self, turn: _Turn) -> Change | None:
+        """A turn that has no change to commit is dealt with here."""
+        try:
+            for job, place in turn.places:
+                try:
+                    job.results[place] = job.operations[place].apply(turn.rollout)
+                except RollstitchError as refusal:
+                    job.results[place] = refusal.with_traceback(None)
+            if change := turn.rollout.take_change():
+                return change
+            self._succeed(turn)
+        except NeedsWholeLog:
+            turn.need = None
+            self._retry(turn)
+        except Exception as error:
+            self._fail([turn], error)
+        return None
+
+    def _commit(self, changed: list[tuple[_Turn, Change]]) -> list[Key]:
+        try:
+            landed = self._store.commit([change for _, change in changed])
+        except Exception as error:
+            self._fail([turn for turn, _ in changed], error)
+            return []
+        for (turn, _), has_landed in zip(changed, landed, strict=True):
+            if has_landed:
+                self._succeed(turn)
+            else:
+                self._retry(turn)
+        return [change.key for _, change in changed]
+
+    def _retry(self, turn: _Turn) -> None:
+        turn.rollout, turn.tries = Rollout(turn.rollout.key), turn.tries + 1
+        if turn.tries < _MOST_TRIES:
+            self._turns[turn.rollout.key] = turn
+        else:
+            self._fail([turn], Unavailable("store_contended", "other servers keep changing this rollout; ask again"))
+
+    def _succeed(self, turn: _Turn) -> None:
+        if turn.rollout.head:
+            self._cache[turn.rollout.key] = turn.rollout
+        self._finish(turn)
+
+    def _fail(self, turns: list[_Turn], error: Exception) -> None:
+        """Their rollouts are dropped, so that the cache never holds what the store does not."""
+        if isinstance(error, Unavailable):
+            logger.warning("the store is unavailable", extra={"code": error.code, "detail": error.detail})
+        else:
+            logger.error("the writer failed", exc_info=error)
+            error = RollstitchError("internal_error", "the server failed; its log has the cause")
+        failure = error_for(error.status, error.code, error.detail)  # without the frames, which hold the round
+        for turn in turns:
+            for job, place in turn.places:
+                job.results[place] = failure
+            self._finish(turn)
+
+    def _finish(self, turn: _Turn) -> None:
+        for job, _ in turn.places:
+            job.unfinished -= 1
+            if not job.unfinished:
+                self._finished.append(job)

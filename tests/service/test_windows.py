@@ -1,0 +1,121 @@
+"""A push to a rollout that is not in memory reads a few entries, and ends as it would have with them all."""
+
+import asyncio
+import random
+from contextlib import asynccontextmanager
+
+import pytest
+
+from rollstitch.records.requests import SealRequest
+from rollstitch.service import loading
+from rollstitch.service.budget import Share
+from rollstitch.service.decoding import Checker
+from rollstitch.service.delivery import Judge
+from rollstitch.service.ingest import Ingest
+from rollstitch.service.limits import Limits
+from rollstitch.service.seal import seal
+from rollstitch.service.service import Service
+from rollstitch.store.opening import open_store
+from rollstitch.store.protocol import Key
+from tests.assembly.simulation import Simulation
+from tests.assembly.verdicts import answer
+from tests.service.wire import chat, delta
+from tests.support import event, trained_tokens
+
+LIMITS = Limits(*[2**20] * 5)
+NO_CACHE, AMPLE = 1, 2**28
+
+
+class CountingStore:
+    """Counts the entries that the real store hands over."""
+
+    def __init__(self, store):
+        self._store, self.entries_read = store, 0
+
+    def __getattr__(self, name):
+        def counted(*arguments):
+            found = getattr(self._store, name)(*arguments)
+            if name in ("read", "entries", "mentions"):
+                self.entries_read += sum(len(getattr(each, "entries", each)) for each in found if each)
+            return found
+
+        return counted
+
+
+@asynccontextmanager
+async def serving(location, cache_bytes):
+    service = Service(CountingStore(open_store(location)), Judge(LIMITS, None, None), 2, cache_bytes, AMPLE)
+    try:
+        yield service
+    finally:
+        await service.writer.close()
+        service.store.close()
+
+
+async def push(service, run, *records):
+    ingest = Ingest(service, run)
+    await ingest.store(Checker(LIMITS, None).all(records))
+    return ingest.report
+
+
+async def sealed(service, run, **request):
+    delivery = await seal(service, Key(run, "r"), SealRequest(format="samples", **request), Share(service.budget))
+    return delivery.trajectory
+
+
+def deltas(turns):
+    first, *others = chat(turns)
+    return [first, *(delta(record, f"c{turn}", 2 * turn + 2) for turn, record in enumerate(others))]
+
+
+def with_resends_and_conflicts(records, rng):
+    for at, record in enumerate(records):
+        yield record
+        if rng.random() < 0.2:
+            yield rng.choice(records[: at + 1]) | ({"model": "another"} if rng.random() < 0.1 else {})
+
+
+async def test_windows_admit_and_refuse_exactly_what_the_whole_log_does(location, monkeypatch):
+    monkeypatch.setattr(loading, "_FEW_ENTRIES", 1)
+    async with serving(location, AMPLE) as warm, serving(location, NO_CACHE) as cold:
+        with_deltas = (each for each in map(Simulation, range(1000)) if each.sends_deltas and len(each.calls) > 4)
+        for _, simulation in zip(range(30), with_deltas, strict=False):
+            rng, runs = random.Random(simulation.seed), [f"{side}{simulation.seed}" for side in "wc"]
+            order = {call.id: at for at, call in enumerate(simulation.calls)}
+            records = sorted(simulation.records, key=lambda record: order[record["model_call_id"]] + rng.gauss(0, 1))
+            for record in with_resends_and_conflicts(records, rng):
+                assert await push(warm, runs[0], record) == await push(cold, runs[1], record), simulation.seed
+                if rng.random() < 0.5:  # the one rollout that was last used stays in memory
+                    await push(cold, "other", event("begin", "a"))
+            expected, found = [await sealed(warm, run, mode="forest") for run in runs]
+            assert answer(found) == answer(expected), simulation.seed
+
+
+async def test_past_the_cache_a_late_push_reads_no_more_than_an_early_one(location):
+    async with serving(location, NO_CACHE) as service:
+        records, read = deltas(400), []
+        for start in range(0, 400, 100):
+            before = service.store.entries_read
+            for record in records[start : start + 100]:
+                await push(service, "run", record, record | {"rollout_id": "other"})
+            read.append(service.store.entries_read - before)
+        assert read[-1] < 1.5 * read[1]
+        assert (await push(service, "run", records[5], records[5] | {"model": "another"})).duplicates == 1
+        assert [why.code for why in (await sealed(service, "run")).mask_reasons] == ["conflicting_capture"]
+
+
+@pytest.mark.parametrize("at_once", [1, 8])
+async def test_two_servers_that_write_one_long_rollout_both_get_through_without_replaying_it(location, at_once):
+    records = deltas(3000)
+
+    async def write(service, own):
+        for record in own:
+            assert (await push(service, "run", record, event("begin", record["model_call_id"]))).accepted == 2
+
+    async with serving(location, AMPLE) as one, serving(location, AMPLE) as other:
+        await push(one, "run", *records[:2900])
+        late = [delta(record, "c2899", 5800) for record in list(chat(3000))[2900:]]
+        shares = [late[start :: 2 * at_once] for start in range(2 * at_once)]
+        await asyncio.gather(*map(write, [one, other] * at_once, shares))
+        assert one.store.entries_read + other.store.entries_read < 10 * len(records)
+        assert trained_tokens(await sealed(other, "run")) == list(range(5000, 8000))
