@@ -90,3 +90,18 @@ def test_one_that_it_asks_for_again_is_set_aside_however_alike_the_replies(secon
     trajectory = in_any_order(records)
     assert (chains(trajectory), dispositions(trajectory)["a"]) == ([["b", "c"]], "cancelled")
     assert trajectory.metrics.delivered_fraction < 1
+
+
+@pytest.mark.parametrize(
+    ("last", "cancel", "ending"),
+    [("stop", "length", "truncated"), ("tool_calls", None, "aborted"), ("stop", None, "completed")],
+)
+def test_without_times_a_cancel_counts_where_it_must_have_come_last(last, cancel, ending):
+    records = [call("a", [1], [2], finish_reason=last), event("cancel", "b", finish_reason=cancel)]
+    assert in_any_order(records).ending == ending
+
+
+@pytest.mark.parametrize("exclude", [{"models": ["titler"]}, {"call_ids": ["b"]}])
+def test_a_side_call_that_fails_does_not_end_the_rollout(exclude):
+    records = [FIRST, event("cancel", "b", created_at=11.0, model="titler")]
+    assert in_any_order(records, exclude=exclude).ending == "completed"

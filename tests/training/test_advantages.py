@@ -4,6 +4,7 @@ import pytest
 
 from rollstitch import Invalid
 from rollstitch.training import advantages as local
+from rollstitch.training import to_slime
 from tests.assembly.routing import image
 from tests.support import call, codes
 
@@ -66,6 +67,8 @@ async def test_a_group_with_a_retired_member_is_refused(client, view):
     await client.retire((await client.seal_batch(asked, **view))[0])
     with pytest.raises(Invalid, match="partial_group: group 'g': a is retired"):
         await client.seal_batch(asked, **view)
+    with pytest.raises(Invalid, match="partial_group: group 'g': a is retired"):
+        to_slime(await client.seal_batch(asked))
 
 
 async def test_without_a_group_id_each_task_has_its_own_baseline(client):

@@ -8,7 +8,7 @@ from rollstitch.records.trajectory import Disposition
 
 
 def ending_of(
-    ledger: Ledger, forest: Forest, set_aside: dict[Call, Disposition], leaves: list[Call], named: Call | None
+    cancels: list[Note], forest: Forest, set_aside: dict[Call, Disposition], leaves: list[Call], named: Call | None
 ) -> Ending:
     """``leaves`` end the chains that train. ``named`` is the terminal as it was named, which may be empty."""
     last = [named] if named else _latest(leaves)
@@ -17,7 +17,7 @@ def ending_of(
         last = _empty_sequels(forest, empty, last) or last
     endings = {_ending_of_call(call) for call in last}
     was_scored_as_final = named is not None and named.fields.get("finish_reason") == "stop"
-    if not was_scored_as_final and (cancel := _cancel_after(ledger, set_aside, last)):
+    if not was_scored_as_final and (cancel := _cancel_after(cancels, last)):
         endings.add(CUT_SHORT.get(cancel.fields.get("finish_reason"), "aborted"))
     return "aborted" if "aborted" in endings else "truncated" if "truncated" in endings else "completed"
 
@@ -46,13 +46,24 @@ def _empty_sequels(forest: Forest, empty: list[Call], last: list[Call]) -> list[
     return _latest(sequels) if sequels else []
 
 
-def _cancel_after(ledger: Ledger, set_aside: dict[Call, Disposition], last: list[Call]) -> Note | None:
+def _cancel_after(cancels: list[Note], last: list[Call]) -> Note | None:
     """The agent asked once more, and got no reply."""
     ended_at = max(map(_finished, last))
-    answered = {call.id for call in ledger.calls.values() if call not in set_aside}
-    later = [
+    was_to_go_on = any(call.fields.get("finish_reason") == "tool_calls" for call in last)
+
+    def is_later(cancel: Note) -> bool:
+        if ended_at and _finished(cancel):
+            return ended_at < _finished(cancel)
+        return was_to_go_on or cancel.fields.get("finish_reason") == "length"  # a context only grows
+
+    return max(filter(is_later, cancels), key=lambda note: (_finished(note), note.id), default=None)
+
+
+def unanswered(ledger: Ledger, set_aside: dict[Call, Disposition], excluded: set[str]) -> list[Note]:
+    """The cancels of the task's own calls, less those whose reply the agent kept after all."""
+    return [
         note
         for note in ledger.notes["cancel"].values()
-        if 0 < ended_at < _finished(note) and not note.fields.get("side_call") and note.id not in answered
+        if not (note.id in excluded or note.fields.get("side_call"))
+        and (note.id not in ledger.calls or ledger.calls[note.id] in set_aside)
     ]
-    return max(later, key=lambda note: (_finished(note), note.id), default=None)

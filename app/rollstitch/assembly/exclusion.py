@@ -2,13 +2,14 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from rollstitch.errors import Invalid
-from rollstitch.ledger.log import Call
+from rollstitch.ledger.ledger import Ledger
+from rollstitch.ledger.log import Call, Note
 from rollstitch.ledger.tree import Segment, find_tokens
 from rollstitch.records.requests import Exclude
 from rollstitch.wire.arrays import INT32, TOKEN_BYTES
@@ -35,18 +36,17 @@ def check_searchable(exclude: Exclude | None, decode: Decode | None) -> None:
         )
 
 
-def excluded_calls(calls: Iterable[Call], exclude: Exclude, decode: Decode | None) -> list[str]:
+def excluded_calls(ledger: Ledger, exclude: Exclude, decode: Decode | None) -> list[str]:
     check_searchable(exclude, decode)
     call_ids, models = set(exclude.get("call_ids", ())), set(exclude.get("models", ()))
     needles = exclude.get("prompt_contains", [])
     matches = _Matches(needles, decode) if needles else None
-    return sorted(
-        call.id
-        for call in calls
-        if call.id in call_ids
-        or call.fields.get("model") in models
-        or (matches and matches.first_end(call.segment, call.prompt_length) <= call.prompt_length)
-    )
+    entries: list[Call | Note] = [*ledger.calls.values(), *ledger.notes["cancel"].values()]
+    excluded = {entry.id for entry in entries if entry.id in call_ids or entry.fields.get("model") in models}
+    if matches:
+        calls = ledger.calls.values()
+        excluded.update(c.id for c in calls if matches.first_end(c.segment, c.prompt_length) <= c.prompt_length)
+    return sorted(excluded)
 
 
 class _Matches:

@@ -28,7 +28,7 @@ def assemble(records: Iterable[Any], *, decode: Decode | None = None, **facts_an
     """
     request = validated(Assembly, _as_sent({"format": "samples"} | facts_and_view))
     rollout_id, attempt, ledger = _ledger_of(map(_read, records), request.attempt)
-    excluded = excluded_calls(ledger.calls.values(), request.exclude, decode) if request.exclude else []
+    excluded = excluded_calls(ledger, request.exclude, decode) if request.exclude else []
     verdict = judge(ledger, request, request, excluded)
     identity = Identity(rollout_id, attempt, None, 0, stated_facts(request))
     try:

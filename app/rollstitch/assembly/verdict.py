@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from rollstitch.assembly.breaks import find_breaks
 from rollstitch.assembly.chains import Chains, chains_of
-from rollstitch.assembly.ending import ending_of
+from rollstitch.assembly.ending import ending_of, unanswered
 from rollstitch.assembly.link import Forest, link
 from rollstitch.assembly.reasons import absent_parents, captured_count, gaps, merged, reason, unfinished
 from rollstitch.assembly.resumption import resumed, was_cut_off
@@ -96,7 +96,8 @@ def _judge(ledger: Ledger, facts: Facts, view: View, excluded: Collection[str]) 
     verdict = Verdict(view, merged(reasons), metrics, outcomes, breaks, plans, forest, ledger.calls)
     if plans:
         named = named_calls(ledger, facts)[0] if terminal else None
-        verdict.ending = ending_of(ledger, forest, set_aside, [chain[-1] for chain in chains.owned], named)
+        cancels = unanswered(ledger, set_aside, set(excluded))
+        verdict.ending = ending_of(cancels, forest, set_aside, [chain[-1] for chain in chains.owned], named)
     return verdict
 
 

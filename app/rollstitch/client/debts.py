@@ -12,10 +12,6 @@ from rollstitch.wire import encoding
 
 Ids = dict[str, Any]  # a record's kind, rollout_id, model_call_id and attempt, as far as it has them
 UNDELIVERED = "the push of a call failed, and it was never sent again; push it again, or cancel it"
-VANISHED = (
-    "a later prompt holds the reply of a call that the store does not have, as after a delete, retention or a "
-    "replaced store; run the rollout again"
-)
 _PAID_AT_ONCE = 4096
 
 

@@ -13,9 +13,10 @@ from pydantic import BaseModel
 
 from rollstitch.client.compression import Compressor, LeftOut
 from rollstitch.client.connection import Connection
-from rollstitch.client.debts import UNDELIVERED, VANISHED, Debts, Ids
+from rollstitch.client.debts import UNDELIVERED, Debts, Ids
 from rollstitch.client.push_socket import PushSocket
 from rollstitch.errors import Rejected, RollstitchError, shown
+from rollstitch.records.capture import VANISHED
 from rollstitch.records.replies import IngestReport, Rejection
 from rollstitch.wire import encoding
 

@@ -123,6 +123,8 @@ class Ledger:
         call_id = event.model_call_id or ""
         if call_id in self.notes[event.kind] or (self.frozen and event.kind == "cancel"):
             return False
+        if self.frozen and event.kind == "begin" and self.captured(call_id):
+            return False
         if self.retired or (self.frozen and event.kind == "begin"):
             raise self._too_late()
         reason = event.reason and event.reason[:_LONGEST_REASON]

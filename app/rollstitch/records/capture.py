@@ -22,6 +22,10 @@ from rollstitch.wire.parsing import Unreadable
 ENGINE_SENTINEL = -9999.0
 LogprobsMode = Literal["raw", "processed", "constrained"]  # the last is raw, but renormalised under a grammar
 STORED = object()  # the context for a record that is read back: whatever a store holds must open
+VANISHED = (  # the reason of a `begin` that stands for such a call
+    "a later prompt holds the reply of a call that the store does not have, as after a delete, retention or a "
+    "replaced store; run the rollout again"
+)
 EVENT_KINDS = ("begin", "cancel", "lost")
 
 

@@ -4,16 +4,14 @@ All are sealed and checked before the first is sent, since a masked rollout must
 Those that there is no room to keep are read again as they are sent.
 """
 
-from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 from rollstitch.assembly.deliver import Identity, trajectory_of
 from rollstitch.assembly.exclusion import check_searchable
 from rollstitch.assembly.verdict import refusal
-from rollstitch.errors import Invalid, RollstitchError, shown
+from rollstitch.errors import RollstitchError
 from rollstitch.ledger.head import Head
 from rollstitch.records.requests import BatchRequest, Facts, stated_facts
 from rollstitch.records.trajectory import MaskReason
@@ -26,7 +24,7 @@ from rollstitch.service.service import Service
 from rollstitch.service.snapshots import Look
 from rollstitch.service.writer import Operation
 from rollstitch.store.protocol import Key
-from rollstitch.training.advantages import GroupKey, advantages, group_key
+from rollstitch.training.advantages import Member, advantages, group_key, require_whole_groups
 
 _FIRST_BLOCK, _LARGEST_BLOCK = 16, 256
 
@@ -57,9 +55,7 @@ class Batch:
         for item in request.rollouts:
             check_searchable(item.exclude, self._service.judge.decode)
         if request.group_size is not None or request.advantage is not None:
-            heads = zip(self._looks, await self._heads(self._looks), strict=True)
-            members = (_member(look.key.rollout_id, head.facts, head.state == "retired") for look, head in heads)
-            _require_whole_groups(members, request.group_size)
+            require_whole_groups(map(_member, self._looks, await self._heads(self._looks)), request.group_size)
         if request.wait_seconds:
             async with aclosing(once_complete(self._service, self._looks, request.wait_seconds)) as ready:
                 async for looks in ready:
@@ -69,11 +65,6 @@ class Batch:
         if request.advantage is not None:
             outlines = [self._outlines[look.key] for look in self._looks]
             trajectories = [outline.trajectory for outline in outlines]
-            # Again, for one that was retired meanwhile.
-            _require_whole_groups(
-                _member(t.rollout_id, vars(t), any(why.code == "rollout_retired" for why in t.mask_reasons))
-                for t in trajectories
-            )
             found = advantages(trajectories, request.advantage, [outline.first_prompt for outline in outlines])
             for trajectory, advantage in zip(trajectories, found, strict=True):
                 trajectory.advantage = advantage
@@ -133,29 +124,6 @@ def _masked(look: Look, head: Head, error: RollstitchError) -> Delivery:
     )
 
 
-class _Member(NamedTuple):
-    rollout_id: str
-    group: GroupKey
-    is_retired: bool
-
-
-def _member(rollout_id: str, facts: dict[str, Any], is_retired: bool) -> _Member:
-    return _Member(rollout_id, group_key(facts.get("group_id"), facts.get("task_id")), is_retired)
-
-
-def _require_whole_groups(members: Iterable[_Member], size: int | None = None) -> None:
-    groups: dict[GroupKey, list[_Member]] = defaultdict(list)
-    for member in members:
-        groups[member.group].append(member)
-    for key, group in groups.items():
-        name = "the rollouts without a group_id" if key is None else f"{key[0]} {shown(key[1])}"
-        if size not in (None, len(group)):
-            raise Invalid(
-                "partial_group", f"{name}: {len(group)} in the batch, but group_size is {size}; send whole groups"
-            )
-        retired = [member.rollout_id for member in group if member.is_retired]
-        if 0 < len(retired) < len(group):
-            raise Invalid(
-                "partial_group",
-                f"{name}: {retired[0]} is retired, so the others would get other advantages; retire a group whole",
-            )
+def _member(look: Look, head: Head) -> Member:
+    group = group_key(head.facts.get("group_id"), head.facts.get("task_id"))
+    return Member(look.key.rollout_id, group, head.state == "retired")

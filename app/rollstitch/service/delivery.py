@@ -73,7 +73,7 @@ class Judge:
         head, facts = snapshot.head, Facts(**snapshot.head.facts)
         if head.excluded is None and (facts.exclude or self.default_exclude):
             exclude = combined(self.default_exclude, facts.exclude)
-            head.excluded = excluded_calls(snapshot.ledger.calls.values(), exclude, self.decode)
+            head.excluded = excluded_calls(snapshot.ledger, exclude, self.decode)
         head.excluded = head.excluded or []
         return judge(snapshot.ledger, facts, view, head.excluded)
 

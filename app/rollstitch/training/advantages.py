@@ -2,9 +2,10 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
-from rollstitch.errors import Invalid
+from rollstitch.errors import Invalid, shown
 from rollstitch.records.media import sorted_spans
 from rollstitch.records.requests import Estimator
 from rollstitch.records.trajectory import Trajectory
@@ -19,12 +20,38 @@ def group_key(group_id: str | None, task_id: str | None) -> GroupKey:
     return None if task_id is None else ("task", task_id)
 
 
+class Member(NamedTuple):
+    rollout_id: str
+    group: GroupKey
+    is_retired: bool
+
+
+def require_whole_groups(members: Iterable[Member], size: int | None = None) -> None:
+    groups: dict[GroupKey, list[Member]] = defaultdict(list)
+    for member in members:
+        groups[member.group].append(member)
+    for key, group in groups.items():
+        name = "the rollouts without a group_id" if key is None else f"{key[0]} {shown(key[1])}"
+        if size not in (None, len(group)):
+            raise Invalid(
+                "partial_group", f"{name}: {len(group)} in the batch, but group_size is {size}; send whole groups"
+            )
+        retired = [member.rollout_id for member in group if member.is_retired]
+        if 0 < len(retired) < len(group):
+            raise Invalid(
+                "partial_group",
+                f"{name}: {retired[0]} is retired, so the others would get other advantages; retire a group whole",
+            )
+
+
 def group_keys(trajectories: Sequence[Trajectory], first_prompts: Sequence[Hashable] | None = None) -> list[GroupKey]:
     """A rollout's group is its ``group_id``, or else its ``task_id``. Those with neither must share their first prompt.
 
     ``first_prompts`` stand for the prompts of trajectories that do not hold their samples.
     """
     keys = [group_key(trajectory.group_id, trajectory.task_id) for trajectory in trajectories]
+    retired = (any(why.code == "rollout_retired" for why in each.mask_reasons) for each in trajectories)
+    require_whole_groups(map(Member, (each.rollout_id for each in trajectories), keys, retired))
     unlabelled: dict[Hashable, str] = {}
     for index, trajectory in enumerate(trajectories):
         if keys[index] is None and not trajectory.mask_sample:

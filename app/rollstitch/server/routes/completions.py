@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any
 
+import numpy as np
 import orjson
 import xxhash
 from pydantic import Field
@@ -12,7 +13,8 @@ from rollstitch.capture.engines import Engine, ReplyReader, Uncapturable, events
 from rollstitch.capture.engines.errors import finish_reason_of_error
 from rollstitch.errors import Invalid
 from rollstitch.ledger.arrival import Admissible
-from rollstitch.records.capture import BadRecord, LogprobsMode, Media
+from rollstitch.ledger.tree import EMPTY_DIGEST, digest_text, extend_digest
+from rollstitch.records.capture import VANISHED, BadRecord, LogprobsMode, Media
 from rollstitch.records.fields import FEW_FIELDS, AnyObject, Id, JsonObject, Label, Natural, StrictModel, is_id
 from rollstitch.records.replies import IngestReport
 from rollstitch.records.sampling import Sampling
@@ -24,10 +26,18 @@ from rollstitch.server.http.routing import Routes
 from rollstitch.server.routes.pushes import reply_with_report
 from rollstitch.service.decoding import Checker, decoded, is_heavy
 from rollstitch.service.ingest import Ingest
-from rollstitch.wire.arrays import TokenIds
+from rollstitch.wire.arrays import Array, TokenIds
 from rollstitch.wire.parsing import Unreadable, parse_document
 
 routes = Routes()
+
+
+class Landmark(StrictModel):
+    """The start of a stored reply: the digest of its call's prompt and first token, and how many tokens those are."""
+
+    model_call_id: Id
+    length: Natural
+    digest: Label
 
 
 class Completion(StrictModel):
@@ -49,12 +59,14 @@ class Completion(StrictModel):
     temperature: Annotated[float, Field(ge=0)] | None = None
     sampling: Annotated[Sampling, FEW_FIELDS] | None = None
     metadata: JsonObject | None = None
+    follows: Landmark | None = None
 
 
 @dataclass
 class CompletionReport(IngestReport):
     model_call_ids: list[str] = field(default_factory=list)  # one for each choice that was read
     cancelled: str | None = None  # the engine's error, if that was its reply
+    landmark: Landmark | None = None  # to send as `follows` with the rollout's next reply
 
 
 @routes.add("POST", "/v1/rollouts/{rollout_id}/completions", PUSH, body=Completion, reply=CompletionReport)
@@ -98,21 +110,43 @@ def _records(rollout_id: str, body: Any) -> tuple[list[Any], CompletionReport]:
 
 def _read(fields: dict[str, Any], events: list[Any]) -> tuple[list[Any], CompletionReport]:
     del fields["response"]
+    follows = fields.pop("follows")
     reader = ReplyReader(
         **{name: fields.pop(name) for name in ("engine", "request", "prompt_token_ids", "route_shape")}
     )
     reader.add(events)
     if reader.failure is None:
         captures = reader.captures(**fields)
-        return captures, CompletionReport(model_call_ids=[capture["model_call_id"] for capture in captures])
+        call_ids, first = [capture["model_call_id"] for capture in captures], captures[0]
+        report = CompletionReport(model_call_ids=call_ids, landmark=_landmark(first))
+        return [*_expectation(first, follows), *captures], report
     # The agent may go on from what a stream gave it before the error.
     captures = reader.cut_captures(**fields) if len(events) > 1 else []
     reason = reader.failure.detail
     cancel = {name: fields[name] for name in ("rollout_id", "attempt", "side_call", "created_at")}
     cancel |= {"kind": "cancel", "reason": reason, "finish_reason": finish_reason_of_error(reason)}
-    call_ids = dict.fromkeys(each["model_call_id"] for each in (fields, *captures))
-    cancels = [cancel | {"model_call_id": call_id} for call_id in call_ids]
+    cancelled = dict.fromkeys(each["model_call_id"] for each in (fields, *captures))
+    cancels = [cancel | {"model_call_id": call_id} for call_id in cancelled]
     return cancels + captures, CompletionReport(cancelled=reason)
+
+
+def _landmark(capture: dict[str, Any]) -> Landmark | None:
+    if not len(capture["generation_token_ids"]):
+        return None
+    tokens = np.concatenate([capture["prompt_token_ids"], capture["generation_token_ids"][:1]])
+    return Landmark(model_call_id=capture["model_call_id"], length=len(tokens), digest=_digest(tokens))
+
+
+def _expectation(capture: dict[str, Any], follows: Landmark | None) -> list[dict[str, Any]]:
+    """A prompt that holds an earlier reply needs that call. Its ``begin`` masks the rollout if it has vanished."""
+    if follows is None or _digest(capture["prompt_token_ids"][: follows.length]) != follows.digest:
+        return []
+    ids = {"rollout_id": capture["rollout_id"], "model_call_id": follows.model_call_id}
+    return [ids | {"kind": "begin", "attempt": capture.get("attempt", 0), "reason": VANISHED}]
+
+
+def _digest(tokens: Array) -> str:
+    return digest_text(extend_digest(EMPTY_DIGEST, tokens.tobytes()))
 
 
 def _id_of(events: list[Any]) -> str:
