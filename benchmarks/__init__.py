@@ -1,5 +1,9 @@
-"""Speed, size, memory and crash checks, run as ``python -m benchmarks.NAME``. See docs/benchmarks.md.
+"""Run as ``python -m benchmarks``. docs/benchmarks.md has the methods and the figures.
 
-Those with targets print a Markdown table, and exit with 1 if a row misses what it must reach. A row is an async
-generator of `report.Row`; add one to an entry point's `ROWS`.
+__main__.py  the command, and the name of everything that it can run
+targets.py   every bound
+timings/     how fast and how small, against a peer or a baseline
+checks/      what must hold under crashes, races and crowds
+peers/       what the timings compare with
+harness/     what they share: workloads, servers, rounds and the table
 """

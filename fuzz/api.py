@@ -12,7 +12,7 @@ from pathlib import Path
 import msgpack
 import schemathesis
 
-from benchmarks.process import REPOSITORY, serving
+from benchmarks.harness.servers import REPOSITORY, serving
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 

@@ -1,12 +1,12 @@
 import functools
 import json
-import shutil
 import uuid
 from contextlib import ExitStack
 
 import httpx
 import pytest
 
+from benchmarks.harness.servers import REDIS_SERVER
 from rollstitch import AsyncClient
 from tests.support import ServerProcess, byte_tokenizer
 
@@ -20,14 +20,14 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def start_redis(tmp_path_factory):
     """Starts a durable Redis, or a cluster of three, that lasts for the session."""
-    from benchmarks import redis_servers  # here, because only these tests need the redis package
+    from benchmarks.harness import redis  # here, because only these tests need the redis package
 
-    if not shutil.which(redis_servers.PROGRAM):
-        pytest.skip(f"{redis_servers.PROGRAM} is not installed")
+    if not REDIS_SERVER:
+        pytest.skip("redis-server is not installed")
     with ExitStack() as running:
 
         def start(backend="redis", *settings):
-            kind = {"redis": redis_servers.one_server, "cluster": redis_servers.cluster}[backend]
+            kind = {"redis": redis.one_server, "cluster": redis.cluster}[backend]
             return running.enter_context(kind(tmp_path_factory.mktemp(backend), *settings))
 
         yield start

@@ -34,7 +34,8 @@ rollstitch() {
 }
 python() {
     case "$1 $2" in
-    "-m benchmarks."* | "-m fuzz."*) test -f "$ROOT/${2//.//}.py" ;;
+    "-m benchmarks") (cd "$ROOT" && "$PYTHON" -c "from benchmarks.__main__ import read_flags; read_flags()" "${@:3}") ;;
+    "-m fuzz."*) test -f "$ROOT/${2//.//}.py" ;;
     examples/*) has_flags "$(cat "$ROOT/$1")" "$@" ;;
     *) "$PYTHON" "$@" ;;
     esac

@@ -8,7 +8,7 @@ import msgpack
 import orjson
 import pytest
 
-from benchmarks.process import Server
+from benchmarks.harness.servers import Server
 from tests.service.wire import JSON, MSGPACK, NDJSON, A, encoded, packed_array, push, seal, send, verdict
 from tests.support import call
 

@@ -13,8 +13,7 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
-from benchmarks.footprint import used_bytes
-from benchmarks.process import Server
+from benchmarks.harness.servers import Server, used_bytes
 from rollstitch import AsyncClient
 from rollstitch.store.sqlite.file import FILE_NAME
 from tests.guards.waiting import metric, status_of, until

@@ -9,7 +9,7 @@ import apsw
 import httpx
 import pytest
 
-from benchmarks.footprint import used_bytes
+from benchmarks.harness.servers import used_bytes
 from rollstitch.ledger.head import Head
 from rollstitch.store.sqlite.file import FILE_NAME
 from tests.guards.waiting import status_of, until

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.browser import CHROMIUM, headless_chromium
+from benchmarks.harness.servers import CHROMIUM, headless_chromium
 from rollstitch import Client
 from tests.support import ServerProcess, call
 

@@ -7,8 +7,8 @@ import sys
 import httpx
 import pytest
 
-from benchmarks.crashes import FAULTS, SCENARIOS, crash
-from benchmarks.replicas import replicas_of
+from benchmarks.checks.crashes import FAULTS, SCENARIOS, crash
+from benchmarks.harness.servers import replicas_of
 from tests.service.wire import A, B, outcome, problem, push, retire, seal, verdict
 
 on_both = pytest.mark.parametrize("backend", ["redis", "cluster"])

@@ -1,7 +1,7 @@
 """Servers that share a store are interchangeable."""
 
-from benchmarks.races import FAULTS, race
-from benchmarks.replicas import replicas_of
+from benchmarks.checks.races import FAULTS, race
+from benchmarks.harness.servers import replicas_of
 from tests.service.wire import chat
 from tests.support import trained_tokens
 

@@ -42,7 +42,7 @@ def test_a_setting_that_could_lose_records_is_named_unless_durability_is_waived(
 
 
 def test_a_replica_and_a_primary_that_has_one_are_refused(start_redis):
-    from benchmarks.redis_servers import wait_until
+    from benchmarks.harness.servers import wait_until
 
     primary = start_redis()
     replica = start_redis("redis", "--replicaof", "127.0.0.1", str(primary.nodes[0].port))
@@ -58,7 +58,7 @@ def test_a_cluster_whose_nodes_may_fail_over_is_refused(empty_redis):
 
 
 def test_a_new_replica_that_would_take_over_in_a_cluster_is_refused(empty_redis, start_redis):
-    from benchmarks.redis_servers import wait_until
+    from benchmarks.harness.servers import wait_until
 
     redis = empty_redis("cluster")
     (new,) = start_redis("redis", "--cluster-enabled", "yes", "--cluster-replica-no-failover", "no").nodes

@@ -1,0 +1,1 @@
+"""What the timings and the checks share."""

@@ -1,0 +1,1 @@
+"""What the timings compare with. Each module turns the same work into a `Round`."""

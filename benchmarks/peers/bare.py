@@ -1,0 +1,117 @@
+"""The least that a durable service on this stack can do: append and sync what arrives, and send bytes back.
+
+Plain httpx replays our client's traffic to it: the bodies, the sizes of the replies, and their overlap.
+"""
+
+import asyncio
+import os
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO
+from unittest import mock
+
+import httpx
+import msgpack
+from fastapi import FastAPI, Request, Response
+
+from benchmarks.harness import ours
+from benchmarks.harness.rounds import Figures, Round, Stopwatch, push_all
+from benchmarks.harness.servers import running, serve_app
+from benchmarks.harness.workloads import Rollout, Workload, require
+from rollstitch import AsyncClient
+from rollstitch.client.push_socket import PushSocket
+
+
+@dataclass(slots=True)
+class Traffic:
+    exchanges: list[tuple[bytes, int]] = field(default_factory=list)  # a request's body, its reply's size
+    most_in_flight: int = 0
+
+    @property
+    def sent_bytes(self) -> int:
+        return sum(len(body) for body, _ in self.exchanges)
+
+    @property
+    def received_bytes(self) -> int:
+        return sum(size for _, size in self.exchanges)
+
+
+async def record(client: AsyncClient, workload: Workload, rollouts: list[Rollout]) -> dict[str, Traffic]:
+    """What our client puts on the wire, by phase. It is a round of its own, so that no timed one pays for it."""
+    ids, records = ours.fresh_records(rollouts)
+    with _recording(PushSocket, "push", lambda body, report: (body, len(msgpack.packb(report)))) as push:
+        await push_all(client.push, records)
+    with _recording(httpx.AsyncClient, "send", lambda request, reply: (request.content, len(reply.content))) as seal:
+        await ours.seal(client, workload, ids)
+    return {"push": push, "seal": seal}
+
+
+@contextmanager
+def _recording(owner: type, method: str, describe: Callable[[Any, Any], tuple[bytes, int]]) -> Iterator[Traffic]:
+    traffic = Traffic()
+    in_flight = 0
+    send = getattr(owner, method)
+
+    async def recorded_send(sender: Any, request: Any, **options: Any) -> Any:
+        nonlocal in_flight
+        in_flight += 1
+        traffic.most_in_flight = max(traffic.most_in_flight, in_flight)
+        reply = await send(sender, request, **options)
+        traffic.exchanges.append(describe(request, reply))
+        in_flight -= 1
+        return reply
+
+    with mock.patch.object(owner, method, recorded_send):
+        yield traffic
+    require(bool(traffic.exchanges), f"nothing went through {owner.__name__}.{method}; record where the client sends")
+
+
+@asynccontextmanager
+async def replaying(phases: Mapping[str, Traffic], rollouts: int, store: Path) -> AsyncIterator[Round]:
+    log = store / "log"
+
+    async def replay() -> Figures:
+        watch = Stopwatch(rollouts)
+        for phase, traffic in phases.items():
+            stored = log.stat().st_size
+            waiting = iter(traffic.exchanges)
+            with watch.phase(phase):
+                received = await asyncio.gather(*(_exchange(http, waiting) for _ in range(traffic.most_in_flight)))
+            require(log.stat().st_size - stored == traffic.sent_bytes, "the bare server stored other than it was sent")
+            require(sum(received) == traffic.received_bytes, "the bare server sent back other than it was asked for")
+        return watch.figures
+
+    with running("benchmarks.peers.bare", str(log)) as server:
+        async with httpx.AsyncClient(base_url=server.url, timeout=None, trust_env=False) as http:
+            yield replay
+
+
+async def _exchange(http: httpx.AsyncClient, waiting: Iterator[tuple[bytes, int]]) -> int:
+    """Takes requests until none is left, and returns the bytes received."""
+    received = 0
+    for body, reply_size in waiting:
+        received += len((await http.post(f"/{reply_size}", content=body)).content)
+    return received
+
+
+def create_app(log: BinaryIO) -> FastAPI:
+    app = FastAPI()
+    reply_of = cache(os.urandom)
+
+    @app.post("/{reply_bytes}")
+    async def exchange(request: Request, reply_bytes: int) -> Response:
+        log.write(await request.body())
+        log.flush()
+        os.fsync(log.fileno())
+        return Response(reply_of(reply_bytes))
+
+    return app
+
+
+if __name__ == "__main__":
+    with Path(sys.argv[1]).open("ab") as log_file:
+        serve_app(create_app(log_file))

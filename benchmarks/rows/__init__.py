@@ -1,1 +1,0 @@
-"""What is measured, and against which targets. Each `measure` yields rows of the table."""

@@ -1,1 +1,0 @@
-"""Who is timed. Each module turns the same rollouts into a `timing.Round`."""

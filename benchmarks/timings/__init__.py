@@ -1,0 +1,1 @@
+"""How fast and how small. Each measure yields the rows of one table."""
