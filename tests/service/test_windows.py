@@ -12,6 +12,7 @@ from rollstitch.service.budget import Share
 from rollstitch.service.decoding import Checker
 from rollstitch.service.delivery import Judge
 from rollstitch.service.ingest import Ingest
+from rollstitch.service.lifecycle import delete_run
 from rollstitch.service.limits import Limits
 from rollstitch.service.seal import seal
 from rollstitch.service.service import Service
@@ -119,3 +120,15 @@ async def test_two_servers_that_write_one_long_rollout_both_get_through_without_
         await asyncio.gather(*map(write, [one, other] * at_once, shares))
         assert one.store.entries_read + other.store.entries_read < 10 * len(records)
         assert trained_tokens(await sealed(other, "run")) == list(range(5000, 8000))
+
+
+async def test_a_server_that_skips_its_read_still_answers_by_what_another_did(location):
+    first, second = chat(2)
+    async with serving(location, AMPLE) as owner, serving(location, AMPLE) as other:
+        for run in ("sealed", "deleted"):
+            await push(owner, run, first)
+        await seal(other, Key("sealed", "r"), SealRequest(), Share(other.budget))
+        await delete_run(other, "deleted")
+
+        assert [each.code for each in (await push(owner, "sealed", second)).rejected] == ["rollout_sealed"]
+        assert (await push(owner, "deleted", first)).accepted == 1  # from memory, it is a duplicate

@@ -37,6 +37,7 @@ class Admit(Operation[Admitted]):
     records: list[Admissible]
     limits: Limits
     epoch: int = 0  # of the log that holds their pieces, if they have any
+    mostly_writes = True
 
     def need(self) -> Need:
         names: list[str] = []

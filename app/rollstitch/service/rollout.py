@@ -35,6 +35,7 @@ class Rollout:
         self.epoch = 0
         self.head: Head | None = None
         self.ledger = Ledger()  # which may be behind the store, if no operation has needed it
+        self._is_shared = False
         self._head_changed = False
         self._record: bytes | None = None
         self._standing: dict[str, int] = {}  # as the store has it
@@ -42,6 +43,11 @@ class Rollout:
     @property
     def size(self) -> int:
         return _OVERHEAD + self.ledger.size
+
+    @property
+    def is_ours(self) -> bool:
+        """It has been in this memory since it was opened, and no other server is known to have changed it."""
+        return self.head is not None and not self._is_shared
 
     @property
     def replayed(self) -> Seen:
@@ -61,6 +67,7 @@ class Rollout:
         seen = Seen(stored.epoch, stored.revision, stored.length) if stored else Seen()
         self.indexed = stored.indexed if stored else 0
         if seen != self.seen:
+            self._is_shared = True
             self.head = Head.read(stored.head) if stored else None
             self._standing = self.head.standing() if self.head else {}
             self.use(self.ledger if seen.epoch == self.epoch else Ledger())

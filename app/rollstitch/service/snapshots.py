@@ -80,6 +80,7 @@ class Publish(Operation[Published | None]):
     mark: object
     head: Head
     record: bytes
+    mostly_writes = True
 
     def need(self) -> Need:
         return ()

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from cachetools import LRUCache
 
@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 @dataclass(slots=True)
 class Operation(ABC, Generic[Result]):
     key: Key
+    mostly_writes: ClassVar[bool] = False
 
     def need(self) -> Need:
         return None
@@ -59,6 +60,7 @@ class _Turn:
     places: list[tuple[_Job, int]] = field(default_factory=list)
     need: set[str] | None = field(default_factory=set)
     tries: int = 0
+    skips_read: bool = False  # its commit is expected to prove that the rollout in memory was current
 
 
 class Writer:
@@ -118,8 +120,10 @@ class Writer:
             return False
         for place, operation in enumerate(job.operations):
             if (turn := self._turns.get(key := operation.key)) is None:
-                turn = self._turns[key] = _Turn(self._cache.pop(key) if key in self._cache else Rollout(key))
+                rollout = self._cache.pop(key) if key in self._cache else Rollout(key)
+                turn = self._turns[key] = _Turn(rollout, skips_read=rollout.is_ours)
             turn.places.append((job, place))
+            turn.skips_read &= operation.mostly_writes
             if (need := operation.need()) is None:
                 turn.need = None
             elif turn.need is not None:
@@ -136,8 +140,9 @@ class Writer:
     def _round(self) -> list[Key]:
         """Returns the rollouts that it changed."""
         turns = [self._turns.pop(key) for key in list(islice(self._turns, _ROLLOUTS_A_ROUND))]
+        needs = {turn.rollout: turn.need for turn in turns if not turn.skips_read}
         try:
-            unready = load(self._store, {turn.rollout: turn.need for turn in turns})
+            unready = load(self._store, needs) if needs else ()
         except Exception as error:
             self._fail(turns, error)
             return []
@@ -159,7 +164,10 @@ class Writer:
                     job.results[place] = refusal.with_traceback(None)
             if change := turn.rollout.take_change():
                 return change
-            self._succeed(turn)
+            if turn.skips_read:
+                turn.skips_read, self._turns[turn.rollout.key] = False, turn
+            else:
+                self._succeed(turn)
         except NeedsWholeLog:
             turn.need = None
             self._retry(turn)
@@ -181,7 +189,7 @@ class Writer:
         return [change.key for _, change in changed]
 
     def _retry(self, turn: _Turn) -> None:
-        turn.rollout, turn.tries = Rollout(turn.rollout.key), turn.tries + 1
+        turn.rollout, turn.tries, turn.skips_read = Rollout(turn.rollout.key), turn.tries + 1, False
         if turn.tries < _MOST_TRIES:
             self._turns[turn.rollout.key] = turn
         else:
