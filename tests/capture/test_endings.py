@@ -1,14 +1,17 @@
 """A call that breaks off says when and why, and keeps the tokens that the agent may go on from."""
 
 import asyncio
+import json
 import time
 
 import httpx
 import pytest
 from starlette.responses import JSONResponse
 
+from rollstitch.capture.middleware import CaptureMiddleware
+from rollstitch.capture.recorder import Recorder
 from tests.capture.fake_vllm import recorded
-from tests.capture.support import AUTHORIZED, CHAT, captured, dispositions, post
+from tests.capture.support import AUTHORIZED, CHAT, captured, dispositions, post, with_middleware
 from tests.engines.recordings import VLLM
 from tests.support import codes, trained_tokens
 
@@ -65,6 +68,51 @@ async def test_streamed_tokens_train_if_all_are_kept_and_mask_if_only_some_are(f
     else:
         assert trained_tokens(trajectory) == IDS[:kept] + recorded("chat-eos")[1][0][0]
         assert trajectory.ending == "completed"
+
+
+@pytest.mark.parametrize(
+    ("cause", "is_stored"), [("the agent leaves", True), ("the server stops", True), ("the server stops", False)]
+)
+@pytest.mark.parametrize("kept", [len(IDS), 5, 0])
+async def test_a_stream_that_is_cut_while_its_capture_is_stored_still_counts_as_read(
+    server, engine, client, run, monkeypatch, cause, is_stored, kept
+):
+    messages, store = asyncio.Queue(), Recorder.capture
+
+    async def interrupted(recorder, captures):
+        if is_stored:
+            await store(recorder, captures)
+        if cause == "the agent leaves":
+            messages.put_nowait({"type": "http.disconnect"})
+        else:
+            call.cancel()
+        await asyncio.sleep(0.01)
+
+    async def discard(_):
+        pass
+
+    middleware, engine.recording = CaptureMiddleware(engine, url=server.url, run=run), STREAM
+    headers = [(b"authorization", AUTHORIZED["authorization"].encode())]
+    scope = {"type": "http", "method": "POST", "path": "/rollouts/r/v1/chat/completions", "headers": headers}
+    messages.put_nowait({"type": "http.request", "body": json.dumps(CHAT | {"stream": True}).encode()})
+    with monkeypatch.context() as patch:
+        patch.setattr(Recorder, "capture", interrupted)
+        await asyncio.wait([call := asyncio.create_task(middleware(scope, messages.get, discard))])
+    await middleware.close()
+    async with with_middleware(engine, server) as url:
+        trajectory = await resume(client, url, engine, IDS[:kept])
+    if kept == 5:
+        assert codes(trajectory) == ["reply_kept_in_part"]
+    else:
+        assert trained_tokens(trajectory) == IDS[:kept] + recorded("chat-eos")[1][0][0]
+
+
+@pytest.mark.parametrize(("asked", "model"), [("m", "m"), ("m" * 1001, None), (7, None)])
+async def test_a_cancel_names_the_model_if_that_is_a_name(rollout_url, engine, client, asked, model):
+    engine.recording = "error-too-long"
+    await post(f"{rollout_url}/v1/chat/completions", CHAT | {"model": asked})
+    cancel = (await client.captures("r")).records[-1]
+    assert (cancel.kind, cancel.model) == ("cancel", model)
 
 
 async def test_streamed_tokens_that_cannot_be_captured_mask(rollout_url, engine, client):

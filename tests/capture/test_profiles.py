@@ -5,8 +5,8 @@ import asyncio
 import pytest
 from starlette.responses import Response
 
+from rollstitch.capture import upstream
 from rollstitch.capture.address import Address
-from rollstitch.capture.profiles import upstream
 from rollstitch.capture.proxy import upstream_of
 from tests.capture.fake_vllm import FakeVllm, recorded
 from tests.capture.support import CHAT, captured, dispositions, post, proxy_of, serving, with_middleware
@@ -93,20 +93,50 @@ async def test_logits_or_a_contradicted_setting_refuse_the_call(server, engine, 
     async with with_middleware(engine, server, logprobs_mode=stated) as url:
         response = await post(f"{client.base_url(url, 'r')}/chat/completions", CHAT)
     assert (response.status_code, response.json()["error"]["code"], engine.requests) == (502, code, [])
+    assert response.headers["x-should-retry"] == "false"
     assert dispositions(await client.seal("r")) == ["cancelled"]
 
 
 @pytest.mark.parametrize("stated", [None, "processed"])
-@pytest.mark.parametrize(("status", "mode_after"), [(400, None), (503, "raw")])
-async def test_a_failed_probe_leaves_the_mode_as_stated_and_is_repeated_only_if_it_may_pass(
-    server, engine, client, stated, status, mode_after
+async def test_an_engine_that_refuses_probes_has_the_mode_as_stated_and_is_not_asked_again(
+    server, engine, client, stated
 ):
-    engine.sampler.status = status
+    engine.sampler.status = 400
     async with with_middleware(engine, server, logprobs_mode=stated) as url:
         first = await captured(client, url, CHAT)
         assert (first.logprobs_mode, first.temperature) == (stated, 1)
-        engine.sampler.status, engine.sampler.mode = 200, f"{stated or 'raw'}_logprobs"
-        assert (await captured(client, url, CHAT)).logprobs_mode == (stated or mode_after)
+        engine.sampler.status = 200
+        assert (await captured(client, url, CHAT)).logprobs_mode == stated
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+async def test_nothing_is_generated_until_the_defaults_are_known(front, engine, client, status):
+    engine.sampler.defaults, engine.sampler.status = DEFAULTS, status
+    response = await post(f"{client.base_url(front, 'r')}/chat/completions", CHAT)
+    assert (response.status_code, response.headers["x-should-retry"], engine.requests) == (503, "true", [])
+    engine.sampler.status = 200
+    assert (await captured(client, front, CHAT)).temperature == 0.7
+    assert dispositions(await client.seal("r")) == ["cancelled", "trained"]
+
+
+async def test_a_model_that_is_not_loaded_is_refused_in_the_engines_words(front, engine, client):
+    engine.sampler.status, engine.response = 404, Response("no such adapter", 404)
+    response = await post(f"{client.base_url(front, 'r')}/chat/completions", CHAT)
+    assert (response.status_code, response.text) == (404, "no such adapter")
+
+
+async def test_the_last_known_defaults_outlast_a_failed_probe_and_the_mode_does_not(
+    server, engine, client, monkeypatch
+):
+    engine.sampler.defaults = DEFAULTS
+    async with serving(engine) as engine_url, proxy_of(server, engine_url) as url:
+        before = await captured(client, url, CHAT)
+        monkeypatch.setattr(upstream, "QUIET_SECONDS", 0)
+        engine.sampler.status = 503
+        after = await captured(client, url, CHAT)
+    assert (after.temperature, after.sampling) == (0.7, before.sampling)
+    assert (before.logprobs_mode, after.logprobs_mode) == ("raw", None)
+    assert engine.requests[1].asked == engine.requests[0].asked
 
 
 async def test_many_first_calls_share_one_round_of_probes_whatever_a_wrong_key_does(server, engine, client):

@@ -1,18 +1,32 @@
 """The proxy reaches its upstreams' generating routes, and nothing else."""
 
 import asyncio
+import gzip
 import subprocess
 import sys
 from collections import Counter
 
 import aiohttp
 import pytest
-from starlette.responses import RedirectResponse
+from starlette.applications import Starlette
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
 
 from rollstitch.capture.address import Address
 from rollstitch.capture.proxy import upstream_of
 from tests.capture.fake_vllm import KEY, FakeVllm
-from tests.capture.support import AUTHORIZED, CHAT, ProxyProcess, dispositions, listen, parsed, post, serving, url_of
+from tests.capture.support import (
+    AUTHORIZED,
+    CHAT,
+    ProxyProcess,
+    dispositions,
+    listen,
+    parsed,
+    post,
+    proxy_of,
+    serving,
+    url_of,
+)
 
 
 async def status_of(url, method, target):
@@ -105,3 +119,14 @@ def test_a_bad_flag_is_named(flags, words):
     result = subprocess.run([sys.executable, "-m", "rollstitch", "proxy", *flags], capture_output=True, text=True)
     assert result.returncode == 2
     assert words in result.stderr
+
+
+async def test_a_body_outside_any_rollout_goes_on_as_it_came(server):
+    async def echo(request):
+        return Response(request.headers["content-encoding"].encode() + await request.body())
+
+    body, engine = gzip.compress(b"{}"), Starlette(routes=[Route("/v1/completions", echo, methods=["POST"])])
+    async with serving(engine) as upstream, proxy_of(server, upstream, max_request_mb=1) as url:
+        response = await post(f"{url}/v1/completions", headers={"content-encoding": "gzip"}, content=body)
+        assert response.content == b"gzip" + body
+        assert (await post(f"{url}/v1/completions", content=bytes(2**20 + 1))).status_code == 413

@@ -3,8 +3,11 @@ import asyncio
 import pytest
 
 from rollstitch import Client, Rejected
+from rollstitch.errors import Invalid
+from rollstitch.training import to_verl
 from tests.engines.recordings import LLAMA, VLLM
 from tests.engines.test_odd_input import ODD
+from tests.engines.test_sglang import CHAT as CHAT_REQUEST
 from tests.engines.test_sglang import EXPERTS, REQUEST, chunk, encoded
 
 PATH = "/v1/rollouts/r/completions"
@@ -84,6 +87,23 @@ async def test_the_tokens_before_a_streams_error_are_kept_with_its_cancel(client
     cancel, capture = sorted((await client.captures("r")).records, key=lambda record: not hasattr(record, "kind"))
     assert (cancel.kind, cancel.model_call_id, capture.finish_reason) == ("cancel", capture.model_call_id, "abort")
     assert capture.generation_token_ids.tolist() == VLLM["chat-eos"].events[0]["choices"][0]["token_ids"][:2]
+
+
+@pytest.mark.parametrize("streamed", [0, 3])
+async def test_a_cancel_names_the_model_as_its_capture_does_or_else_as_the_request(client, streamed):
+    events = [*CHAT.events[:streamed], {"error": {"message": "out of memory"}}]
+    await client.push_completion("r", **body(CHAT, request=CHAT.request | {"model": "alias"}, response=events))
+    models = {record.model for record in (await client.captures("r")).records}
+    assert models == {CHAT.events[0]["model"] if streamed else "alias"}
+
+
+async def test_logprobs_are_refused_until_the_sender_states_the_models_defaults(client):
+    sent = body(CHAT, request=CHAT_REQUEST | {"temperature": 1, "stream": True}, logprobs_mode="raw")
+    await client.push_completion("unknown", **sent)
+    await client.push_completion("plain", **sent, sampling={})
+    with pytest.raises(Invalid, match="unstated_defaults"):
+        to_verl([await client.seal("unknown", reward=1.0)])
+    assert len(to_verl([await client.seal("plain", reward=1.0)])) == 1
 
 
 async def test_the_sender_states_what_the_request_left_to_the_engine(client):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rollstitch.capture.engines import read_reply
 from tests.engines.recordings import LLAMA, VLLM
 from tests.engines.test_sglang import CHAT, PROMPT, chat_choice, chunk, read
 
@@ -69,6 +70,33 @@ def test_only_what_is_known_is_recorded_and_the_request_outranks_the_sender():
     assert capture["temperature"] == 0.7 and "logprobs_mode" not in capture
     assert capture["sampling"] == {"top_p": 0.8, "top_k": 0, "shaped_by": ["watermark", "min_tokens"]}
     assert read(CHAT | {"temperature": 1}, reply, **known)[0]["temperature"] == 1
+
+
+PLAIN = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+
+
+@pytest.mark.parametrize(
+    ("asked", "known", "is_marked"),
+    [
+        ({}, {}, True),
+        *((PLAIN | {name: None}, {}, True) for name in PLAIN),
+        (PLAIN, {}, False),
+        ({}, {"sampling": {}}, False),
+        ({}, {"sampling": {"top_k": 20}}, False),
+    ],
+)
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_mode_beside_settings_that_the_model_may_have_chosen_is_marked(engine, asked, known, is_marked):
+    reply = VLLM_CHAT.response if engine == "vllm" else {"choices": [chat_choice()]}
+    (capture,) = read_reply(engine, CHAT | {"temperature": 1} | asked, reply, "r", "c", logprobs_mode="raw", **known)
+    assert causes(capture) == (["unstated_defaults"] if is_marked else [], [])
+
+
+def test_the_token_paths_take_no_settings_from_the_model():
+    recording = VLLM["generate"]
+    request = recording.request | {"sampling_params": {}}
+    assert causes(read_reply("vllm", request, recording.response, "r", "c", logprobs_mode="raw")[0]) == ([], [])
+    assert causes(read({"input_ids": PROMPT}, chunk(), logprobs_mode="raw")[0]) == ([], [])
 
 
 def applied(**settings):

@@ -8,6 +8,7 @@ import pytest
 
 from rollstitch.capture.engines import EngineFailed, Uncapturable, read_reply
 from tests.engines.recordings import plain, rows_of, text_of
+from tests.support import codes
 
 PROMPT, IDS, LOGPROBS, TEXT = [1, 2], [7, 8, 9, 6], [-0.5, -1.5, -2.5, -3.5], "abcd"
 REQUEST = {"input_ids": PROMPT, "sampling_params": {"temperature": 0.7}}
@@ -74,8 +75,14 @@ def test_a_chats_prompt_may_be_under_counted_by_three_alone(counted, is_accepted
         read(CHAT, reply)
 
 
-def test_a_lone_weight_version_covers_the_generation():
-    assert read(REQUEST, chunk(weight_version="5"))[0]["weight_versions"] == [{"version": "5", "start": 0, "end": 4}]
+async def test_a_lone_weight_version_vouches_for_the_last_token_only(client):
+    assert read(REQUEST, chunk(weight_version="5"))[0]["weight_versions"] == [{"version": "5", "start": 3, "end": 4}]
+    await client.push_completion("lone", "sglang", REQUEST, chunk(weight_version="5"))
+    await client.push_completion(
+        "spans", "sglang", REQUEST, chunk(weight_versions=[{"version": "5", "start": 0, "end": 4}])
+    )
+    assert codes(await client.seal("lone", require=["weight_versions"])) == ["missing_required"]
+    assert codes(await client.seal("spans", require=["weight_versions"])) == []
 
 
 @pytest.mark.parametrize(

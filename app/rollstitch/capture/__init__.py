@@ -1,1 +1,1 @@
-"""From inference engines to captures: reply readers, the middleware, the proxy, and NeMo Gym."""
+"""From inference engines to captures: the agents' APIs, the engines, the middleware, the proxy, and NeMo Gym."""

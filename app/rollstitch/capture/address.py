@@ -21,14 +21,14 @@ class Address:
     run: str
     rollout_id: str
     attempt: int
-    route: str  # the engine's own path
+    path: str  # the rest of the URL
 
 
 def address_in(path: str, default_run: str) -> Address | None:
     """None for a path outside any rollout's URL."""
     if not (match := _PATH.fullmatch(path)):
         return None
-    run, rollout_id, attempt, route = match.groups()
+    run, rollout_id, attempt, rest = match.groups()
     if attempt is not None and not (_ATTEMPT.fullmatch(attempt) and int(attempt) <= LARGEST_ID):
         raise Invalid("invalid_request", f"the URL's attempt is {shown(attempt)}; use a number from 0 to {LARGEST_ID}")
     return Address(
@@ -36,5 +36,5 @@ def address_in(path: str, default_run: str) -> Address | None:
         checked_id("the URL's rollout id", rollout_id),
         int(attempt or 0),
         # An engine answers a trailing slash with a redirect to its own path, where nothing would be captured.
-        route.rstrip("/") or "/",
+        rest.rstrip("/") or "/",
     )

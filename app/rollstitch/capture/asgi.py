@@ -1,19 +1,18 @@
-"""The plain ASGI that the middleware and the proxy share: reading a body, and refusing in OpenAI's shape."""
+"""The plain ASGI that the middleware and the proxy share: headers, JSON bodies and refusals."""
 
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
 import orjson
 from starlette.datastructures import Headers as HeaderMap
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from rollstitch import asgi
-from rollstitch.errors import Invalid, RollstitchError, TooLarge, Unavailable, shown
+from rollstitch.asgi import read_body
+from rollstitch.capture.apis import Api
+from rollstitch.capture.engines.errors import Misconfigured
+from rollstitch.errors import Invalid, RollstitchError, Unavailable, shown
 
 Headers = list[tuple[bytes, bytes]]
-_GZIP = 16 + zlib.MAX_WBITS
 _REPLACED = frozenset(
     {b"accept-encoding", b"content-encoding", b"content-length", b"content-type", b"transfer-encoding", b"x-side-call"}
 )
@@ -36,22 +35,8 @@ def with_json_body(scope: Scope, body: bytes) -> Scope:
     return {**scope, "headers": headers, "asgi": {"version": "3.0", "spec_version": "2.3"}}
 
 
-async def read_body(receive: Receive, limit: int) -> bytes:
-    parts, size = [], 0
-    while True:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        parts.append(message.get("body", b""))
-        size += len(parts[-1])
-        if size > limit:
-            raise _too_large(limit)
-        if not message.get("more_body"):
-            return b"".join(parts)
-
-
 async def read_json(scope: Scope, receive: Receive, limit: int) -> dict[str, Any]:
-    body = await asgi.read_body(HeaderMap(scope=scope), receive, limit, "max_request_mb")
+    body = await read_body(HeaderMap(scope=scope), receive, limit, "max_request_mb")
     try:
         value = orjson.loads(body)
     except orjson.JSONDecodeError as error:
@@ -61,36 +46,14 @@ async def read_json(scope: Scope, receive: Receive, limit: int) -> dict[str, Any
     return value
 
 
-def _inflated(body: bytes, limit: int) -> bytes:
-    inflater = zlib.decompressobj(_GZIP)
-    inflated = inflater.decompress(body, limit + 1)
-    if len(inflated) > limit:
-        raise _too_large(limit)
-    if not inflater.eof or inflater.unused_data:
-        raise zlib.error("it is not one whole gzip member")
-    return inflated
-
-
-def _too_large(limit: int) -> TooLarge:
-    return TooLarge("body_too_large", f"the body holds more than {limit} bytes; shorten it, or raise max_request_mb")
-
-
-async def until_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
 async def respond(send: Send, status: int, headers: Headers, body: bytes) -> None:
     length = (b"content-length", b"%d" % len(body))
     await send({"type": "http.response.start", "status": status, "headers": [*headers, length]})
     await send({"type": "http.response.body", "body": body})
 
 
-async def refuse(send: Send, error: RollstitchError) -> None:
-    # Engines answer bad input with 400, and OpenAI's clients would take a 409 for a passing lock.
-    status = 400 if error.status in (409, 410, 422) else error.status
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    body = {"error": {"message": f"rollstitch: {error.detail}", "type": kind, "param": None, "code": error.code}}
-    should_retry = b"true" if isinstance(error, Unavailable) else b"false"
-    headers = [(b"content-type", b"application/json"), (b"x-should-retry", should_retry)]
+async def refuse(send: Send, api: Api, error: RollstitchError) -> None:
+    status, body = api.error(error)
+    may_pass = isinstance(error, Unavailable) and not isinstance(error, Misconfigured)
+    headers = [(b"content-type", b"application/json"), (b"x-should-retry", b"true" if may_pass else b"false")]
     await respond(send, status, headers, orjson.dumps(body))

@@ -11,8 +11,8 @@ from rollstitch.capture.asgi import with_json_body
 
 
 class Unanswered(Exception):
-    def __init__(self, route: str, status: int, words: str) -> None:
-        super().__init__(f"{route} answered {status}: {words[:300]}")
+    def __init__(self, path: str, status: int, words: str) -> None:
+        super().__init__(f"{path} answered {status}: {words[:300]}")
         self.status = status
 
 
@@ -20,14 +20,15 @@ class Asker:
     def __init__(self, engine: ASGIApp, scope: Scope) -> None:
         self._engine, self._scope = engine, scope
 
-    async def ask(self, route: str, request: dict[str, Any] | None = None) -> Any:
+    async def ask(self, path: str, request: dict[str, Any] | None = None) -> Any:
         """A GET if there is no request."""
-        body, path = b"" if request is None else orjson.dumps(request), self._scope.get("root_path", "") + route
+        body = b"" if request is None else orjson.dumps(request)
+        full_path = self._scope.get("root_path", "") + path
         scope = {
             **with_json_body(self._scope, body),
             "method": "GET" if request is None else "POST",
-            "path": path,
-            "raw_path": path.encode(),
+            "path": full_path,
+            "raw_path": full_path.encode(),
             "state": dict(self._scope.get("state", ())),
             OWN_REQUEST: True,
         }
@@ -47,8 +48,8 @@ class Asker:
             if status == 200:
                 return orjson.loads(reply)
         except Exception as error:  # whatever the engine raises here, the agent's own call may still work
-            raise Unanswered(route, 500, str(error)) from None
-        raise Unanswered(route, status, reply[:300].decode(errors="replace"))
+            raise Unanswered(path, 500, str(error)) from None
+        raise Unanswered(path, status, reply[:300].decode(errors="replace"))
 
 
 def context_in(models: dict[str, Any]) -> int:

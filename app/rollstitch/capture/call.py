@@ -8,23 +8,26 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
 
 import orjson
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rollstitch.asgi import until_disconnect
 from rollstitch.capture.address import SOURCE
-from rollstitch.capture.asgi import refuse, until_disconnect, with_json_body
+from rollstitch.capture.apis import Api
+from rollstitch.capture.asgi import refuse, with_json_body
 from rollstitch.capture.continuation import Plan
-from rollstitch.capture.dialects import Dialect
 from rollstitch.capture.engines import EngineFailed, ReplyReader, Uncapturable
-from rollstitch.capture.profiles import Profile, Upstream
+from rollstitch.capture.engines.dialect import Dialect, Json
+from rollstitch.capture.engines.profile import Profile
 from rollstitch.capture.recorder import Recorder
 from rollstitch.capture.relay import Relay, relay_for
 from rollstitch.capture.settings import CaptureSettings
+from rollstitch.capture.upstream import Upstream
 from rollstitch.errors import Invalid, RollstitchError
 
 _DISCONNECTED = "the agent disconnected before the reply's end"
+_STOPPED = "the server stopped the call"
 
 
 class Call:
@@ -32,12 +35,13 @@ class Call:
         self,
         settings: CaptureSettings,
         recorder: Recorder,
+        api: Api,
         dialect: Dialect,
         plan: Plan | None,
         upstream: Upstream,
         profile: Profile,
     ) -> None:
-        self._settings, self._recorder, self._dialect = settings, recorder, dialect
+        self._settings, self._recorder, self._api, self._dialect = settings, recorder, api, dialect
         self._plan, self._upstream, self._profile = plan, upstream, profile
         self._reader = ReplyReader(settings.engine, dialect.request, route_shape=settings.layers_and_experts)
         try:
@@ -58,7 +62,7 @@ class Call:
                 await engine(self._scope, self._to_engine, self._from_engine)
             except asyncio.CancelledError:
                 if self._was_read and self._refusal is None:  # even a begin that is under way will be stored
-                    self._recorder.later(self._break_off("the server stopped the call", time.time()))
+                    self._recorder.later(self._break_off(_STOPPED, time.time()))
                 raise
             except Exception:
                 if self._refusal is None and self._left_at is None:
@@ -93,8 +97,9 @@ class Call:
         if self._over.is_set():
             return
         if message["type"] == "http.response.start":
-            added = [(b"x-model-call-id", self._recorder.call_id.encode())] if self._has_begun else []
-            self._relay = relay_for(message, self._dialect, self._reader, self._send, added)
+            self._relay = relay_for(message, self._api, self._dialect, self._reader, self._send)
+            if self._has_begun:
+                self._relay.headers.append((b"x-model-call-id", self._recorder.call_id.encode()))
             await self._relay.open()
         elif message["type"] == "http.response.body" and self._relay is not None:
             is_last = not message.get("more_body")
@@ -108,7 +113,7 @@ class Call:
     async def _finish(self) -> None:
         if self._refusal is not None:
             await self._cancel(self._refusal.detail)
-            await refuse(self._send, self._refusal)
+            await refuse(self._send, self._api, self._refusal)
         elif self._left_at is not None:
             await self._cancel(_DISCONNECTED)
         elif self._relay is None or not self._is_complete:
@@ -119,7 +124,12 @@ class Call:
             if self._left_at is None:
                 await self._relay.release()
             elif is_captured or not self._has_relayed:
-                await self._recorder.cancel(_DISCONNECTED, self._left_at)
+                await self._recorder.cancel(_DISCONNECTED, self._left_at, self._unreleased_ending)
+
+    @property
+    def _unreleased_ending(self) -> str | None:
+        """For the cancel of a whole reply whose end was held back. The agent may go on from the rest."""
+        return "abort" if self._has_relayed else None
 
     async def _record(self, relay: Relay) -> bool:
         """Whether the reply gave captures."""
@@ -138,11 +148,15 @@ class Call:
         else:
             if self._plan is not None:
                 self._plan.offer_as_parents(captures, self._reader.choices)
-            await self._recorder.capture(captures)
+            try:
+                await self._recorder.capture(captures)
+            except asyncio.CancelledError:
+                self._recorder.later(self._recorder.cancel(_STOPPED, time.time(), self._unreleased_ending, captures))
+                raise
             return True
         return False
 
-    def _captures(self, read: Callable[..., list[dict[str, Any]]], relay: Relay, at: float) -> list[dict[str, Any]]:
+    def _captures(self, read: Callable[..., list[Json]], relay: Relay, at: float) -> list[Json]:
         settings, address, profile = self._settings, self._recorder.address, self._profile
         adds_grammar = profile.adds_grammar
         if adds_grammar is None and any(choice.message.tool_calls for choice in self._reader.choices):
@@ -167,8 +181,9 @@ class Call:
         if captures and self._plan is not None:
             self._plan.mark(captures)
         # What the agent or the engine added on its own would be on some calls and not on others.
-        unwanted = ["top_logprobs"] * (not self._dialect.has_heads)
-        unwanted += ["routed_experts", "routed_experts_start"] * (not settings.routes)
+        unwanted = [] if settings.routes else ["routed_experts", "routed_experts_start"]
+        if not self._dialect.has_heads:
+            unwanted.append("top_logprobs")
         return [{name: value for name, value in capture.items() if name not in unwanted} for capture in captures]
 
     async def _cancel(self, reason: str) -> None:

@@ -5,22 +5,26 @@ A request's own text never becomes part of an upstream URL: it only picks one of
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Sequence
 from functools import partial
 
 import aiohttp
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.requests import ClientDisconnect
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 from xxhash import xxh3_64_intdigest
 
+from rollstitch.asgi import read_body, until_disconnect
 from rollstitch.capture.address import ADDRESS, OWN_REQUEST, SOURCE, Address
-from rollstitch.capture.asgi import read_body, refuse, respond, until_disconnect, without
-from rollstitch.capture.dialects import DIALECTS
+from rollstitch.capture.apis import api_at
+from rollstitch.capture.asgi import refuse, respond, without
+from rollstitch.capture.engines.served import ENGINES
 from rollstitch.capture.middleware import CaptureMiddleware
-from rollstitch.capture.recorder import log
 from rollstitch.capture.settings import CaptureSettings, ProxySettings
 from rollstitch.errors import BadGateway, NotFound, RollstitchError
+
+log = logging.getLogger(__name__)
 
 _ONE_HOP = frozenset(
     b"connection date expect host keep-alive proxy-authenticate proxy-authorization server te trailer "
@@ -45,7 +49,7 @@ def upstream_of(address: Address, upstreams: Sequence[str]) -> str:
 class Forwarder:
     def __init__(self, settings: ProxySettings) -> None:
         self._upstreams, self._in_turn = settings.upstream, itertools.cycle(settings.upstream)
-        self._routes = [("GET", "/v1/models"), *(("POST", route) for route in DIALECTS[settings.engine])]
+        self._served = [("GET", "/v1/models"), *(("POST", path) for path in ENGINES[settings.engine].dialects)]
         self._largest_body = settings.max_request_mb * 2**20
         self._has_metrics = settings.continuation == "exact"
 
@@ -55,10 +59,8 @@ class Forwarder:
             return
         try:
             await self._serve(scope, receive, send)
-        except ClientDisconnect:
-            pass
         except RollstitchError as error:
-            await refuse(send, error)
+            await refuse(send, api_at(scope["path"]), error)
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
@@ -75,15 +77,16 @@ class Forwarder:
         await send({"type": "lifespan.shutdown.complete"})
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = scope["method"], scope["path"]
-        if self._has_metrics and route == ("GET", "/metrics"):
+        asked = scope["method"], scope["path"]
+        if self._has_metrics and asked == ("GET", "/metrics"):
             await respond(send, 200, [(b"content-type", CONTENT_TYPE_LATEST.encode())], generate_latest())
             return
-        if route not in self._routes and not scope.get(OWN_REQUEST):
-            raise NotFound("not_found", f"the proxy serves only {', '.join(map(' '.join, self._routes))}")
+        if asked not in self._served and not scope.get(OWN_REQUEST):
+            raise NotFound("not_found", f"the proxy serves only {', '.join(map(' '.join, self._served))}")
         address = scope.get(ADDRESS)
         scope[SOURCE] = upstream = upstream_of(address, self._upstreams) if address else next(self._in_turn)
-        body = await read_body(receive, self._largest_body)
+        # Without its headers, a body is read as it came, which is how it goes on.
+        body = await read_body(Headers(), receive, self._largest_body, "max_request_mb")
         # Dropping the connection is what stops the engine.
         forwarding = asyncio.create_task(self._forward(upstream, scope, body, send))
         leaving = asyncio.create_task(until_disconnect(receive))

@@ -14,11 +14,13 @@ from typing import Any
 from cachetools import LRUCache
 
 from rollstitch.capture.address import Address
+from rollstitch.capture.cancels import cancels_of
+from rollstitch.capture.engines.errors import Misconfigured
 from rollstitch.capture.settings import CaptureSettings
 from rollstitch.client.asynchronous import AsyncClient
 from rollstitch.errors import Rejected, RollstitchError, Unavailable
 
-log = logging.getLogger("rollstitch.capture")
+log = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 
@@ -58,15 +60,15 @@ class Clients:
 class Recorder:
     """Of one call."""
 
-    def __init__(self, clients: Clients, address: Address, is_side_call: bool) -> None:
-        self._clients, self.address, self.is_side_call = clients, address, is_side_call
+    def __init__(self, clients: Clients, address: Address, is_side_call: bool, model: str | None) -> None:
+        self._clients, self.address, self.is_side_call, self._model = clients, address, is_side_call, model
         self.call_id = f"call_{uuid.uuid4().hex}"
         self._stored = [self.call_id]  # with n > 1, each further choice is a call too
 
     async def begin(self) -> None:
         """Raises the error for the agent."""
         try:
-            await self._push(self._event("begin", self.call_id))
+            await self._push(self._event("begin"))
         except Rejected:
             raise
         except Unavailable as error:
@@ -76,9 +78,7 @@ class Recorder:
             raise cannot_record() from None
         except RollstitchError as error:
             self._warn("cannot begin", error)
-            refusal = RollstitchError(error.code, "the service refused the middleware; check its URL and token")
-            refusal.status = 502
-            raise refusal from None
+            raise Misconfigured(error.code, "the service refused the middleware; check its URL and token") from None
 
     async def capture(self, captures: list[Json]) -> None:
         first, *others = captures
@@ -96,25 +96,26 @@ class Recorder:
     async def lose(self, reason: str) -> None:
         self._warn("is lost", reason)
         try:
-            await self._push(self._event("lost", self.call_id) | {"reason": reason})
+            await self._push(self._event("lost") | {"reason": reason})
         except RollstitchError as error:
             self._warn("has no lost on record", error)
 
     async def cancel(
         self, reason: str, at: float, finish_reason: str | None = None, captures: Sequence[Json] = ()
     ) -> None:
-        """``captures`` hold what the agent got all the same. They share the push, so no seal sees only one of them."""
-        said = {
-            "reason": reason,
-            "created_at": at,
-            "finish_reason": finish_reason,
-            "side_call": self.is_side_call or None,
-        }
-        said = {name: value for name, value in said.items() if value is not None}
-        call_ids = dict.fromkeys([*self._stored, *(capture["model_call_id"] for capture in captures)])
-        cancels = [self._event("cancel", call_id) | said for call_id in call_ids]
+        records = cancels_of(
+            self._stored,
+            captures,
+            self._model,
+            rollout_id=self.address.rollout_id,
+            attempt=self.address.attempt,
+            side_call=self.is_side_call or None,
+            reason=reason,
+            finish_reason=finish_reason,
+            created_at=at,
+        )
         try:
-            report = await self._clients.of(self.address.run).push_many([*cancels, *captures])
+            report = await self._clients.of(self.address.run).push_many(records)
         except RollstitchError as error:
             self._warn("has no cancel on record", error)
             return
@@ -127,9 +128,9 @@ class Recorder:
     async def _push(self, record: Json) -> None:
         await self._clients.of(self.address.run).push(record)
 
-    def _event(self, kind: str, call_id: str) -> Json:
-        address = self.address
-        return {"kind": kind, "rollout_id": address.rollout_id, "model_call_id": call_id, "attempt": address.attempt}
+    def _event(self, kind: str) -> Json:
+        ids = {"rollout_id": self.address.rollout_id, "model_call_id": self.call_id}
+        return ids | {"kind": kind, "attempt": self.address.attempt}
 
     def _warn(self, what: str, cause: object) -> None:
         log.warning("%s/%s/%s %s: %a", self.address.run, self.address.rollout_id, self.call_id, what, str(cause))

@@ -9,35 +9,32 @@ from typing import Any
 import orjson
 from starlette.types import Message, Send
 
+from rollstitch.capture.apis import Api
 from rollstitch.capture.asgi import Headers, header, refuse, respond, without
-from rollstitch.capture.dialects import Dialect
 from rollstitch.capture.engines import ReplyReader
-from rollstitch.capture.engines.errors import finish_reason_of_error
+from rollstitch.capture.engines.dialect import Dialect, Json
+from rollstitch.capture.engines.errors import MISSHAPEN
 from rollstitch.capture.engines.sse import DONE, EventSplitter
-from rollstitch.capture.restream import chunks_of
 
 _LENGTH = frozenset({b"content-length", b"transfer-encoding"})
 _LINE_FEED, _RETURN = b"\n\r"
 _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-# What narrowing raises for JSON that is no engine's reply. The reader refuses it too, and the agent gets it as it is.
-_MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError)
-
-
-def _framed(data: bytes) -> bytes:
-    return b"data: %b\n\n" % data.replace(b"\n", b"\ndata: ")
 
 
 class Relay(ABC):
-    def __init__(self, start: Message, dialect: Dialect, reader: ReplyReader, send: Send, added: Headers) -> None:
+    """JSON that is no engine's reply is refused by the reader, and the agent gets it as it is."""
+
+    def __init__(self, start: Message, api: Api, dialect: Dialect, reader: ReplyReader, send: Send) -> None:
         self.status: int = start["status"]
+        self.headers = without(start.get("headers", ()), _LENGTH)
         self.fault: str | None = None  # why the reader has not seen all of the reply
-        self._headers = [*without(start.get("headers", ()), _LENGTH), *added]
-        self._dialect, self._reader, self._send = dialect, reader, send
+        self._api, self._dialect, self._reader, self._send = api, dialect, reader, send
 
     @property
     def finish_reason(self) -> str | None:
         """Of a call that the engine failed."""
-        return finish_reason_of_error(failure.detail) if (failure := self._reader.failure) else None
+        failure = self._reader.failure
+        return self._reader.finish_reason_of(failure.detail) if failure else None
 
     @abstractmethod
     async def open(self) -> None: ...
@@ -61,11 +58,12 @@ class Relay(ABC):
         return event
 
 
-def relay_for(start: Message, dialect: Dialect, reader: ReplyReader, send: Send, added: Headers) -> Relay:
+def relay_for(start: Message, api: Api, dialect: Dialect, reader: ReplyReader, send: Send) -> Relay:
     headers = start.get("headers", ())
     is_stream = header(headers, b"content-type").startswith("text/event-stream")
     is_readable = start["status"] == 200 and header(headers, b"content-encoding") in ("", "identity")
-    return (_Live if is_stream and is_readable else _Whole)(start, dialect, reader, send, added)
+    kind = _Live if is_stream and is_readable else _Whole
+    return kind(start, api, dialect, reader, send)
 
 
 class _Whole(Relay):
@@ -77,7 +75,7 @@ class _Whole(Relay):
     def finish_reason(self) -> str | None:
         if self.status == 200:
             return super().finish_reason
-        return finish_reason_of_error(b"".join(self._pieces).decode(errors="replace"))
+        return self._reader.finish_reason_of(b"".join(self._pieces).decode(errors="replace"))
 
     def add(self, piece: bytes, is_last: bool) -> bytes:
         self._pieces.append(piece)
@@ -87,35 +85,35 @@ class _Whole(Relay):
 
     async def release(self) -> None:
         if failure := self._reader.failure:
-            await refuse(self._send, failure)
+            await refuse(self._send, self._api, failure)
             return
         try:
             headers, body = self._as_sent() if self._reply is None else self._as_asked()
-        except _MISSHAPEN:
+        except MISSHAPEN:
             headers, body = self._as_sent()
         await respond(self._send, self.status, headers, body)
 
     def _as_sent(self) -> tuple[Headers, bytes]:
-        return self._headers, b"".join(self._pieces)
+        return self.headers, b"".join(self._pieces)
 
     def _as_asked(self) -> tuple[Headers, bytes]:
-        reply, dialect = self._reply, self._dialect
+        reply, api, dialect = self._reply, self._api, self._dialect
         dialect.narrow(reply)
         if not dialect.restreams:
-            return self._headers, orjson.dumps(reply)
-        chunks = chunks_of(reply, dialect.asked.wants_usage)
-        body = b"".join(map(_framed, [*map(orjson.dumps, chunks), DONE]))
-        return [*without(self._headers, frozenset(dict(_EVENT_STREAM))), *_EVENT_STREAM], body
+            return self.headers, api.reply(reply)
+        events = api.events_of(reply, dialect.asked.wants_usage)
+        body = b"".join(map(api.event, events)) + api.raw_event(DONE)
+        return [*without(self.headers, frozenset(dict(_EVENT_STREAM))), *_EVENT_STREAM], body
 
 
 class _Live(Relay):
     async def open(self) -> None:
         self._splitter, self._is_between_events = EventSplitter(), True
-        self._held: list[bytes] = []
+        self._held: list[Json | bytes] = []
         self._held_choices: set[object] = set()
         self._holds_all = False  # no event may overtake an error, or one that cannot be read
         self._error: bytes | None = None
-        await self._send({"type": "http.response.start", "status": self.status, "headers": self._headers})
+        await self._send({"type": "http.response.start", "status": self.status, "headers": self.headers})
 
     def add(self, piece: bytes, is_last: bool) -> bytes:
         was_between_events, self._is_between_events = self._is_between_events, piece[-2:] == b"\n\n"
@@ -131,38 +129,28 @@ class _Live(Relay):
 
     def _pass(self, event: Any, data: bytes) -> bytes:
         """The event as the agent is to have it now, which is empty if it is held or dropped."""
+        dialect = self._dialect
         try:
             if event is not None:
-                if not self._dialect.narrow(event):
-                    self._keep_fingerprint(event)
+                if not dialect.narrow(event):
                     return b""
+                if not (dialect.is_ending(event) or (self._held and self._must_wait(event))):
+                    return self._api.event(event)
+                self._held_choices.update(dialect.choices_in(event))
                 data = orjson.dumps(event)
-                if not (self._dialect.ending(event) or (self._held and self._must_wait(event))):
-                    return b"data: %b\n\n" % data
-                self._held_choices.update(_choices_in(event))
-        except _MISSHAPEN:
+        except MISSHAPEN:
             event = None
         if self._error is None and self._reader.failure:
             self._error = data
         self._holds_all |= event is None or self._error is not None
-        self._held.append(data)
+        self._held.append(data if event is None else event)
         return b""
 
-    def _keep_fingerprint(self, dropped: dict[str, Any]) -> None:
-        """vLLM puts it on the last chunk, which without our request for usage would have been the one before."""
-        if self._held and not dropped["choices"] and (fingerprint := dropped.get("system_fingerprint")):
-            self._held[-1] = orjson.dumps(orjson.loads(self._held[-1]) | {"system_fingerprint": fingerprint})
-
-    def _must_wait(self, event: dict[str, Any]) -> bool:
+    def _must_wait(self, event: Json) -> bool:
         """With n > 1, the choices that have not finished stay live."""
-        return self._holds_all or not self._held_choices.isdisjoint(_choices_in(event))
+        return self._holds_all or not self._held_choices.isdisjoint(self._dialect.choices_in(event))
 
     async def release(self) -> None:
-        events = self._held if self._error is None else [self._error, DONE]
-        await self._send({"type": "http.response.body", "body": b"".join(map(_framed, events))})
-
-
-def _choices_in(event: dict[str, Any]) -> list[object]:
-    if "meta_info" in event:
-        return [event.get("index", 0)]
-    return [choice.get("index") for choice in event.get("choices") or ()]
+        api, held = self._api, self._held if self._error is None else [self._error, DONE]
+        events = [api.raw_event(each) if isinstance(each, bytes) else api.event(each) for each in held]
+        await self._send({"type": "http.response.body", "body": b"".join(events)})

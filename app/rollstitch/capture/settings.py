@@ -60,11 +60,6 @@ class CaptureSettings(EnvironmentSettings):
         layers, _, experts = self.route_shape.partition("x")
         return int(layers), int(experts)
 
-    @property
-    def streams_live(self) -> bool:
-        # SGLang's chat streams can drop logprobs, and send their ids only at the end.
-        return self.engine == "vllm" if self.live_streams is None else self.live_streams
-
 
 class ProxySettings(CaptureSettings):
     upstream: list[Annotated[Url, AfterValidator(_engine_root)]] = Field(min_length=1, description="An engine's URL.")

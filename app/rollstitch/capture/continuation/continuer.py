@@ -1,5 +1,6 @@
 """Plans a chat call's prompt: match its history to an earlier call, prove the joint, or else name the cause."""
 
+import logging
 from typing import Any
 
 import orjson
@@ -12,11 +13,14 @@ from rollstitch.capture.continuation.joint import spliced
 from rollstitch.capture.continuation.lineage import Index, Lineage, Parent
 from rollstitch.capture.continuation.outcomes import NotContinued, Outcome
 from rollstitch.capture.continuation.plan import Plan
-from rollstitch.capture.continuation.renderer import TOKEN_ROUTES, Renderer, TokenRoutes
+from rollstitch.capture.continuation.renderer import Renderer
+from rollstitch.capture.engines.engine import Engine
+from rollstitch.capture.engines.errors import MISSHAPEN
 from rollstitch.capture.engines.sampling import max_tokens_in
-from rollstitch.capture.recorder import Clients, cannot_record, log
+from rollstitch.capture.recorder import Clients, cannot_record
 from rollstitch.errors import RollstitchError, Unavailable
 
+log = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 # With any of these, the prompt is not the rendering of the messages, or the reply is not one new message.
@@ -29,12 +33,11 @@ _UNSUPPORTED = (
     "truncate_prompt_tokens",
     "use_beam_search",
 )
-_MISSHAPEN = (LookupError, TypeError, AttributeError)  # the engine has the better words for such a request
 
 
 class Continuer:
-    def __init__(self, engine: ASGIApp, engine_name: str, clients: Clients) -> None:
-        self._engine, self._routes, self._lineage = engine, TOKEN_ROUTES[engine_name], Lineage(clients)
+    def __init__(self, app: ASGIApp, engine: Engine, clients: Clients) -> None:
+        self._app, self._engine, self._lineage = app, engine, Lineage(clients)
 
     async def plan(self, address: Address, scope: Scope, request: Json, is_side_call: bool) -> Plan:
         """Raises `Unavailable` while the service is down, as the call's ``begin`` would."""
@@ -42,10 +45,10 @@ class Continuer:
             return Plan(request, Outcome.SIDE_CALL)
         plan = Plan(request, Outcome.FIRST_TURN)
         try:
-            if (reply_at := _last_reply(request, self._routes)) is None:
+            if (reply_at := _last_reply(request, self._engine)) is None:
                 plan.context = _fingerprints(request, Index())[-1]
             else:
-                await self._continue(plan, address, Renderer(Asker(self._engine, scope), self._routes), reply_at)
+                await self._continue(plan, address, Renderer(Asker(self._app, scope), self._engine), reply_at)
         except NotContinued as refusal:
             plan.outcome = refusal.cause
         except Unavailable as error:
@@ -73,15 +76,15 @@ class Continuer:
             # Given ids, vLLM would quietly shorten the reply. It works out a default max_tokens from them itself.
             if len(prompt) + (max_tokens_in(request) or 1) > await renderer.context_limit():
                 raise NotContinued(Outcome.CONTEXT_LIMIT)
-            plan.outcome, plan.prompt, plan.added = Outcome.SPLICED, prompt, self._routes.as_prompt(prompt)
+            plan.outcome, plan.prompt, plan.added = Outcome.SPLICED, prompt, self._engine.as_prompt(prompt)
         plan.parent_call_id = call_id
 
 
-def _last_reply(request: Json, routes: TokenRoutes) -> int | None:
+def _last_reply(request: Json, engine: Engine) -> int | None:
     try:
         roles = [message["role"] for message in request["messages"]]
-        loses_reply = roles[-1] == "assistant" and not routes.keeps_last_reply
-    except _MISSHAPEN:
+        loses_reply = roles[-1] == "assistant" and not engine.renders_last_reply
+    except MISSHAPEN:  # the engine has the better words for such a request
         raise NotContinued(Outcome.UNSUPPORTED_REQUEST) from None
     if loses_reply or request.get("add_generation_prompt") is False or any(map(request.get, _UNSUPPORTED)):
         raise NotContinued(Outcome.UNSUPPORTED_REQUEST)
@@ -91,7 +94,7 @@ def _last_reply(request: Json, routes: TokenRoutes) -> int | None:
 def _fingerprints(request: Json, index: Index) -> list[str]:
     try:
         return fingerprints(request, index.was_reasoned)
-    except _MISSHAPEN:
+    except MISSHAPEN:  # the engine has the better words for such a request
         raise NotContinued(Outcome.UNSUPPORTED_REQUEST) from None
 
 

@@ -30,13 +30,13 @@ async def spliced(render: Render, request: Json, reply_at: int, plain: list[int]
         for text in _STAND_INS
     ]
     renderings = await asyncio.gather(*map(render, chats))
-    head, in_place = _around_reply(*renderings[:2])
+    before_reply, in_place = _around_reply(*renderings[:2])
     _, tail = _around_reply(*renderings[2:])
     # The real reply must be followed by the same tokens as a stand-in is.
     if plain[-len(in_place) :] != in_place:
         raise NotContinued(Outcome.JOINT_UNPROVED)
     # And they must come from the new messages alone, but for what the parent's sequence already holds.
-    if in_place != tail and not _was_moved(_insertion(tail, in_place), parent.sequence, head):
+    if in_place != tail and not _was_moved(_insertion(tail, in_place), parent.sequence, before_reply):
         raise NotContinued(Outcome.JOINT_UNPROVED)
 
     if parent.sequence[-1] == tail[0]:
@@ -69,7 +69,7 @@ def _insertion(short: list[int], long: list[int]) -> list[int]:
     return long[start:end]
 
 
-def _was_moved(block: list[int], sequence: list[int], head: list[int]) -> bool:
+def _was_moved(block: list[int], sequence: list[int], before_reply: list[int]) -> bool:
     """Whether the history has lost the block, as with a template that keeps the tools beside the last question."""
-    wanted, before, now = ("".join(f"<{token}>" for token in tokens) for tokens in (block, sequence, head))
+    wanted, before, now = ("".join(f"<{token}>" for token in tokens) for tokens in (block, sequence, before_reply))
     return wanted in before and wanted not in now

@@ -1,18 +1,13 @@
-"""The two ways in which a reply gives no capture."""
+"""The ways in which an engine gives no capture."""
 
-import re
+from rollstitch.errors import BadGateway, Invalid, RollstitchError
 
-from rollstitch.errors import Invalid, RollstitchError
-
-_OUTGREW_CONTEXT = re.compile(
-    r"model's (maximum )?context length|longer than the maximum model length|exceeds the maximum allowed length"
-    r"|exceeds the available context size"
-)
+# What is raised in reading JSON that has not the shape that an engine or an agent gives it.
+MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, EOFError, RecursionError)
 
 
-def finish_reason_of_error(message: str) -> str | None:
-    """``length`` if an engine refuses a prompt in these words because it has outgrown the context."""
-    return "length" if _OUTGREW_CONTEXT.search(message) else None
+class Misconfigured(BadGateway):
+    """No call can be captured until a setting changes, so the agent is told not to retry."""
 
 
 class EngineFailed(RollstitchError):

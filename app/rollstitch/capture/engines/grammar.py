@@ -30,9 +30,10 @@ class ToolUse:
     def is_offered(self) -> bool:
         return self.choice not in (None, "none")
 
-    def asks_for_grammar(self, engine: str) -> bool:
-        """Where this is false, a server's flag or its tool parser can still add one."""
-        return self.is_offered and (self.choice != "auto" or self.is_strict or (self.is_single and engine == "vllm"))
+    @property
+    def is_binding(self) -> bool:
+        """Such tools get a grammar on any engine. A server's flag or its tool parser can put one on others."""
+        return self.is_offered and (self.choice != "auto" or self.is_strict)
 
 
 def states_grammar(request: dict[str, Any], parameters: dict[str, Any]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rollstitch.capture.engines.errors import Uncapturable
 from rollstitch.capture.engines.reply import Choice, Cures, Json, Reply
-from rollstitch.capture.engines.sampling import sampling_in
+from rollstitch.capture.engines.sampling import sampling_in, those_set
 from rollstitch.records.sampling import NO_PENALTY, NO_TRUNCATION
 
 _FINISH_REASONS = {"eos": "stop", "word": "stop", "limit": "length"}
@@ -19,6 +19,7 @@ _SPLIT_CHARACTER = (
 
 
 class LlamaCppReply(Reply):
+    overflow_phrases = ("exceeds the available context size",)
     _met_stop_string = False
     _applied: Mapping[str, Any] = {}
 
@@ -123,16 +124,17 @@ class LlamaCppReply(Reply):
             "ignore_eos": settings.get("ignore_eos"),
             "grammar": settings.get("grammar") or settings.get("json_schema"),
         }
-        return sampling_in(stated, [name for name, is_set in is_on.items() if is_set], self._forced_by(settings))
+        return sampling_in(stated, those_set(is_on, *is_on), self._forced_by(settings))
 
     def _forced_by(self, settings: Json) -> list[str]:
         biases = self._applied.get("logit_bias") or ()
         if settings.get("ignore_eos"):  # it shows as a bias of -inf, which JSON writes as null, on each end token
             biases = [each for each in biases if each["bias"] is not None]
-        has_budget = settings.get("reasoning_budget_tokens", -1) >= 0
-        return ["logit_bias"] * bool(biases or self.request.get("logit_bias")) + [
-            "reasoning_budget_tokens"
-        ] * has_budget
+        is_on = {
+            "logit_bias": biases or self.request.get("logit_bias"),
+            "reasoning_budget_tokens": settings.get("reasoning_budget_tokens", -1) >= 0,
+        }
+        return those_set(is_on, *is_on)
 
 
 def _is_filler(entry: Json) -> bool:

@@ -27,9 +27,10 @@ def media_spans(request: dict[str, Any], replied: Placeholders, model_call_id: s
         return None
     else:
         places, digests = replied, {}
-        for part in request.get("content_parts", ()) if replied else ():
-            modality = part["type"].removeprefix("input_").partition("_")[0]
-            digests.setdefault(modality, []).append(_digest(part, request, model_call_id))
+        if replied:
+            for part in request.get("content_parts", ()):
+                modality = part["type"].removeprefix("input_").partition("_")[0]
+                digests.setdefault(modality, []).append(_digest(part, request, model_call_id))
         if not places or _counts(places) != _counts(digests):
             return [{"offset": 0, "length": 1, "digest": f"unplaced:{_digest(parts, request, model_call_id)}"}]
     spans = sorted(pair for modality in places for pair in zip(places[modality], digests[modality], strict=True))

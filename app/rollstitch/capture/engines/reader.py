@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, cast
 
 from rollstitch.capture.engines.coercion import coerced
-from rollstitch.capture.engines.errors import EngineFailed, Uncapturable
+from rollstitch.capture.engines.errors import MISSHAPEN, EngineFailed, Uncapturable
 from rollstitch.capture.engines.llama_cpp import LlamaCppReply
 from rollstitch.capture.engines.media import media_spans
 from rollstitch.capture.engines.reply import WHOLE_REPLY, Choice, Json, Reply
-from rollstitch.capture.engines.sampling import merged
-from rollstitch.capture.engines.sglang import SglangReply
+from rollstitch.capture.engines.sampling import MODEL_SETTINGS, merged
+from rollstitch.capture.engines.sglang.reply import SglangReply
 from rollstitch.capture.engines.sse import DONE, EventSplitter
-from rollstitch.capture.engines.vllm import VllmReply
+from rollstitch.capture.engines.vllm.reply import VllmReply
 from rollstitch.errors import Invalid, shown
 from rollstitch.records.capture import Capture
 from rollstitch.records.endings import ending_of_reply
@@ -19,10 +19,8 @@ from rollstitch.records.sampling import Sampling
 from rollstitch.records.validation import validated
 from rollstitch.wire.parsing import Unreadable, parse_json
 
-Engine = Literal["vllm", "sglang", "llama.cpp"]
+EngineName = Literal["vllm", "sglang", "llama.cpp"]
 _REPLIES: dict[str, type[Reply]] = {"vllm": VllmReply, "sglang": SglangReply, "llama.cpp": LlamaCppReply}
-# What reading raises where a value has not the shape that an engine gives it.
-_MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, EOFError, RecursionError)
 _LONGEST_MESSAGE = 500
 
 
@@ -35,7 +33,7 @@ class ReplyReader:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineName,
         request: Json,
         *,
         prompt_token_ids: object = None,
@@ -52,11 +50,16 @@ class ReplyReader:
         """In the order of their captures."""
         return [choice for _, choice in sorted(self._reply.choices.items())]
 
+    def finish_reason_of(self, error: str) -> str | None:
+        """For a cancel: ``length`` if the engine's error says that the prompt has outgrown the context."""
+        return "length" if any(phrase in error for phrase in self._reply.overflow_phrases) else None
+
     def add(self, event: Any) -> None:
         """Takes a parsed stream event or a whole parsed reply. It never raises, and the caller may then change it."""
         for each in event if isinstance(event, list) else (event,):
             try:
-                if error := each if each.get("object") == "error" else each.get("error"):
+                error = each if each.get("object") == "error" else each.get("error")
+                if error:
                     message = str(error.get("message") if isinstance(error, dict) else error)
                     raise EngineFailed(f"the engine reported an error: {message[:_LONGEST_MESSAGE]}")
                 if self._refusal is None and self.failure is None:
@@ -65,7 +68,7 @@ class ReplyReader:
                 self.failure = failure
             except Uncapturable as refusal:
                 self._refusal = self._refusal or refusal
-            except _MISSHAPEN as cause:
+            except MISSHAPEN as cause:
                 self._refusal = self._refusal or _misshapen(cause)
 
     def captures(self, rollout_id: str, model_call_id: str, **fields: Any) -> list[Json]:
@@ -91,7 +94,7 @@ class ReplyReader:
             for index, tokens in exact.items():
                 ids = {"rollout_id": rollout_id, "model_call_id": f"{call_id}.{index}" if index else call_id}
                 captures.append(self._capture(index, ids | fields | _stated(tokens | {"media": media}), adds_grammar))
-        except _MISSHAPEN as error:
+        except MISSHAPEN as error:
             raise _misshapen(error) from None
         try:
             for capture in captures:
@@ -108,6 +111,10 @@ class ReplyReader:
             read["shaped_by"].append("grammar")
             if capture.get("logprobs_mode") == "raw":
                 capture["logprobs_mode"] = "constrained"
+        # A stated mode invites layouts to trust the logprobs, and they take an absent setting to be off.
+        has_unknown_settings = "sampling" not in capture and not read.keys() >= MODEL_SETTINGS
+        if "logprobs_mode" in capture and has_unknown_settings and reply.takes_model_defaults():
+            read["shaped_by"].append("unstated_defaults")
         if sampling := merged(capture.pop("sampling", {}), read):
             capture["sampling"] = sampling
         ending = ending_of_reply(choice.finish_reason, len(choice.logprobs), cast(Sampling, sampling))
@@ -116,7 +123,7 @@ class ReplyReader:
 
 
 def read_reply(
-    engine: Engine,
+    engine: EngineName,
     request: Json,
     response: object,
     rollout_id: str,

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -71,6 +71,9 @@ class Choice:
 class Reply(ABC):
     """One reply, gathered event by event. An engine's subclass knows its words, and leaves the checks to this class."""
 
+    # How the engine says that a prompt has outgrown the context. Neither vLLM nor SGLang has a code for that.
+    overflow_phrases: ClassVar[tuple[str, ...]]
+
     def __init__(self, request: Json, prompt_token_ids: object, route_shape: Sequence[int] | None) -> None:
         self.request, self.route_shape = request, route_shape
         self.choices: dict[int, Choice] = {}
@@ -97,6 +100,10 @@ class Reply(ABC):
     @abstractmethod
     def sampling(self, index: int) -> Json:
         """What the request and the reply state of a choice's temperature and `Sampling`."""
+
+    def takes_model_defaults(self) -> bool:
+        """Whether settings that `sampling` lacks come from the model's generation config."""
+        return False
 
     def has_grammar(self, index: int, server_adds_one: bool | None) -> bool:
         """Whether the logits were masked with a grammar before even raw logprobs were taken."""
@@ -158,7 +165,9 @@ class Reply(ABC):
                 prompt = self._prompt(choice, sent[index // samples], is_alone=len(sent) == 1)
                 exact[index] = self._token_fields(choice, prompt)
             except Uncapturable as error:
-                raise Uncapturable(f"choice {index}: " * (samples * len(sent) > 1) + error.detail) from None
+                if samples * len(sent) == 1:
+                    raise
+                raise Uncapturable(f"choice {index}: {error.detail}") from None
         return exact
 
     def _sent_prompts(self) -> list[object]:

@@ -8,6 +8,7 @@ from rollstitch.wire.arrays import LARGEST_ID
 
 Json = dict[str, Any]
 SETTINGS = ("temperature", *NO_TRUNCATION, *NO_PENALTY)
+MODEL_SETTINGS = {*NO_TRUNCATION, "repetition_penalty"}  # those of `Sampling` that a generation config sets
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_new_tokens")
 _CAUSES = ("shaped_by", "forced_by")
 

@@ -9,8 +9,8 @@ import orjson
 import xxhash
 from pydantic import Field
 
-from rollstitch.capture.engines import Engine, ReplyReader, Uncapturable, events_of
-from rollstitch.capture.engines.errors import finish_reason_of_error
+from rollstitch.capture.cancels import cancels_of
+from rollstitch.capture.engines import EngineName, ReplyReader, Uncapturable, events_of
 from rollstitch.errors import Invalid
 from rollstitch.ledger.arrival import Admissible
 from rollstitch.ledger.tree import EMPTY_DIGEST, digest_text, extend_digest
@@ -43,7 +43,7 @@ class Landmark(StrictModel):
 class Completion(StrictModel):
     """One call to an engine, as it crossed the wire."""
 
-    engine: Engine
+    engine: EngineName
     request: AnyObject
     response: Annotated[Any, Field(description="Parsed JSON, a list of parsed stream events, or the raw JSON or SSE.")]
     model_call_id: Id | None = None
@@ -110,7 +110,7 @@ def _records(rollout_id: str, body: Any) -> tuple[list[Any], CompletionReport]:
 
 def _read(fields: dict[str, Any], events: list[Any]) -> tuple[list[Any], CompletionReport]:
     del fields["response"]
-    follows = fields.pop("follows")
+    follows, model = fields.pop("follows"), fields["request"].get("model")
     reader = ReplyReader(
         **{name: fields.pop(name) for name in ("engine", "request", "prompt_token_ids", "route_shape")}
     )
@@ -124,10 +124,8 @@ def _read(fields: dict[str, Any], events: list[Any]) -> tuple[list[Any], Complet
     captures = reader.cut_captures(**fields) if len(events) > 1 else []
     reason = reader.failure.detail
     cancel = {name: fields[name] for name in ("rollout_id", "attempt", "side_call", "created_at")}
-    cancel |= {"kind": "cancel", "reason": reason, "finish_reason": finish_reason_of_error(reason)}
-    cancelled = dict.fromkeys(each["model_call_id"] for each in (fields, *captures))
-    cancels = [cancel | {"model_call_id": call_id} for call_id in cancelled]
-    return cancels + captures, CompletionReport(cancelled=reason)
+    cancel |= {"reason": reason, "finish_reason": reader.finish_reason_of(reason)}
+    return cancels_of([fields["model_call_id"]], captures, model, **cancel), CompletionReport(cancelled=reason)
 
 
 def _landmark(capture: dict[str, Any]) -> Landmark | None:

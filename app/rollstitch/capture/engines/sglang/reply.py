@@ -21,6 +21,8 @@ _UNCOUNTED_PROMPT_TOKENS = 3  # Kimi K3's chat adapter leaves the opening of the
 
 
 class SglangReply(Reply):
+    overflow_phrases = ("model's maximum context length", "model's context length", "the maximum allowed length")
+
     @property
     def _is_chat(self) -> bool:
         return "messages" in self.request
@@ -114,28 +116,29 @@ class SglangReply(Reply):
         prompt_index = index // self.samples()
         parameters = self._sampling(prompt_index)
         forced_by = those_set(parameters, "logit_bias")
-        forced_by += ["beam_width"] * ((parameters.get("beam_width") or 1) > 1)
+        if (parameters.get("beam_width") or 1) > 1:
+            forced_by.append("beam_width")
         processor = self.request.get("custom_logit_processor")
-        forced_by += ["custom_logit_processor"] * bool(
-            processor[prompt_index] if isinstance(processor, list) else processor
-        )
-        budgets = (
-            self.request.get("max_thinking_tokens"),
-            (parameters.get("custom_params") or {}).get("thinking_budget"),
-        )
-        forced_by += ["thinking_budget"] * any(budget is not None and budget >= 0 for budget in budgets)
-        shaped_by = those_set(parameters, "min_tokens", "min_new_tokens") + those_set(
-            self.request | parameters, "watermark"
-        )
+        if processor[prompt_index] if isinstance(processor, list) else processor:
+            forced_by.append("custom_logit_processor")
+        custom = parameters.get("custom_params") or {}
+        budgets = self.request.get("max_thinking_tokens"), custom.get("thinking_budget")
+        if any(budget is not None and budget >= 0 for budget in budgets):
+            forced_by.append("thinking_budget")
+        shaped_by = those_set(parameters, "min_tokens", "min_new_tokens")
+        shaped_by += those_set(self.request | parameters, "watermark")
         return sampling_in(parameters, shaped_by, forced_by)
+
+    def takes_model_defaults(self) -> bool:
+        return self._is_chat
 
     def has_grammar(self, index: int, server_adds_one: bool | None) -> bool:
         is_stated = states_grammar(self.request, self._sampling(index // self.samples()))
-        return is_stated or bool(server_adds_one) or ToolUse.of(self.request).asks_for_grammar("sglang")
+        return is_stated or bool(server_adds_one) or ToolUse.of(self.request).is_binding
 
     def token_fields(self, indexes: Sequence[int]) -> dict[int, Json]:
-        if name := next(filter(self.request.get, ("input_embeds", "positional_embed_overrides")), None):
-            raise Uncapturable(f"the prompt was embeddings, which no ids describe; send input_ids, not {name}")
+        if names := those_set(self.request, "input_embeds", "positional_embed_overrides"):
+            raise Uncapturable(f"the prompt was embeddings, which no ids describe; send input_ids, not {names[0]}")
         for index in indexes:
             if self.choices[index].mask.tokens:
                 _take_mask_logprobs(self.choices[index])
@@ -205,5 +208,7 @@ def _news(values: list[Any] | None, known: int, meta: Json) -> list[Any]:
 
 
 def _take_versions(choice: Choice, holder: Json, generated: int) -> None:
-    only_span = {"version": holder.get("weight_version"), "start": 0, "end": generated}
-    choice.take_versions(holder.get("weight_versions") or [only_span] * bool(generated))
+    if spans := holder.get("weight_versions"):
+        choice.take_versions(spans)
+    elif generated:  # a lone version names the last weights, which may have come in mid-reply
+        choice.take_versions([{"version": holder.get("weight_version"), "start": generated - 1, "end": generated}])

@@ -1,17 +1,27 @@
 """A dialect widens one request, and narrows the reply back to what the agent asked for."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
-from rollstitch.capture.settings import CaptureSettings
 from rollstitch.records.sampling import NO_PENALTY, NO_TRUNCATION
 
 Json = dict[str, Any]
+CHAT = "/v1/chat/completions"
 CHAT_PROBE: Json = {"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 1}
 PROBE_IDS = [100, 101, 102]  # an engine may have no tokenizer
 _PLAIN_SAMPLING = {"temperature": 1.0} | NO_TRUNCATION | NO_PENALTY | {"top_k": -1}  # SGLang refuses a top_k of 0
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """What the capture layer wants of every call, beside its ids and logprobs."""
+
+    heads: int = 0
+    routes: bool = False
+    live_streams: bool = True
 
 
 class StreamOptions(BaseModel):
@@ -38,7 +48,7 @@ class Dialect(ABC):
     has_heads = False
 
     @abstractmethod
-    def __init__(self, request: Json, settings: CaptureSettings) -> None: ...
+    def __init__(self, request: Json, wanted: Wanted) -> None: ...
 
     @abstractmethod
     def narrow(self, event: Any) -> bool:
@@ -54,12 +64,15 @@ class Dialect(ABC):
         else:
             self.request["sampling_params"] = _filled(given, defaults)
 
-    def ending(self, event: Json) -> bool:
+    def is_ending(self, event: Json) -> bool:
         """Whether an agent may take this event for the end of a reply."""
         for choice in event.get("choices") or ():
             if choice.get("finish_reason"):
                 return True
         return not event.get("choices")
+
+    def choices_in(self, event: Json) -> list[object]:
+        return [choice.get("index") for choice in event.get("choices") or ()]
 
     def _choose_streaming(self, needs_whole_reply: bool) -> None:
         if not self.asked.stream:

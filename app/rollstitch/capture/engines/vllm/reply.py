@@ -27,10 +27,16 @@ _FORCING = (
     "logits_processors",
     "vllm_xargs",
 )
-_TRANSFER_ARGS = {"kv_transfer_params", "ec_transfer_params"}  # the token route has them beside those, in extra_args
+_TRANSFER_ARGS = {"kv_transfer_params", "ec_transfer_params"}  # the token path has them beside those, in extra_args
+
+
+def needs_grammar(tools: ToolUse) -> bool:
+    return tools.is_binding or (tools.is_offered and tools.is_single)
 
 
 class VllmReply(Reply):
+    overflow_phrases = ("model's maximum context length", "model's context length", "than the maximum model length")
+
     @property
     def _sampling(self) -> Json:
         return self.request.get("sampling_params") or self.request
@@ -43,7 +49,7 @@ class VllmReply(Reply):
 
     def cures(self) -> Cures:
         if "messages" in self.request:
-            hidden = ", and leave include_reasoning on" * (self.request.get("include_reasoning") is False)
+            hidden = ", and leave include_reasoning on" if self.request.get("include_reasoning") is False else ""
             return Cures(_IDS, _IDS + hidden, "set logprobs: true" + hidden, _LOGITS)
         if "token_ids" in self.request:
             return Cures(_IDS, 'keep output_mode: "tokens"', "set sampling_params.logprobs: 0 or more", _LOGITS)
@@ -82,9 +88,12 @@ class VllmReply(Reply):
             stated["temperature"] = _LEAST_TEMPERATURE
         return stated
 
+    def takes_model_defaults(self) -> bool:
+        return "token_ids" not in self.request
+
     def has_grammar(self, index: int, server_adds_one: bool | None) -> bool:
         if server_adds_one is None:
-            server_adds_one = ToolUse.of(self.request).asks_for_grammar("vllm")
+            server_adds_one = needs_grammar(ToolUse.of(self.request))
         return server_adds_one or states_grammar(self.request, self._sampling)
 
     def token_fields(self, indexes: Sequence[int]) -> dict[int, Json]:

@@ -1,17 +1,19 @@
 """Keeps one engine's profiles. Calls that need the same one at once share one round of probes."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cachetools import LRUCache
 
 from rollstitch.capture.asking import Unanswered
-from rollstitch.capture.profiles.profile import Kind, Profile
-from rollstitch.capture.recorder import log
+from rollstitch.capture.engines.profile import Kind, Profile
+from rollstitch.errors import BadGateway, Unavailable
 
+log = logging.getLogger(__name__)
 Learn = Callable[[], Coroutine[Any, Any, Profile]]
 
 QUIET_SECONDS = 10  # no engine restarts faster, so one that has answered since is the same process
@@ -19,6 +21,7 @@ REFRESH_SECONDS = 300  # a URL can also pass to another engine without a pause
 _PROBE_SECONDS = 120
 _MOST_KINDS = 1024
 _BAD_KEY = (401, 403)
+_BAD_CALL = (*_BAD_KEY, 404, 405, 501)  # the agent's own call meets these too, and gets them in the engine's words
 
 
 @dataclass(slots=True)
@@ -33,6 +36,7 @@ class Upstream:
     def __init__(self, can_restart: bool) -> None:
         self._can_restart = can_restart
         self._known: LRUCache[Kind, _Known] = LRUCache(_MOST_KINDS)
+        self._last_known: LRUCache[Kind, Profile] = LRUCache(_MOST_KINDS)  # even if the engine may have restarted
         self._learning: dict[Kind, asyncio.Task[Profile | Unanswered]] = {}
         self._answered_at = 0.0
 
@@ -45,7 +49,6 @@ class Upstream:
             self._known.clear()
 
     async def profile(self, kind: Kind, learn: Learn) -> Profile:
-        """Empty if the engine does not answer. The agent's own call then meets the same error, in its words."""
         self._forget_if_quiet()
         if known := self._known.get(kind):
             if self._can_restart and time.monotonic() - known.since > REFRESH_SECONDS:
@@ -58,13 +61,23 @@ class Upstream:
             if isinstance(outcome, Profile):
                 return outcome
             if is_own or outcome.status not in _BAD_KEY:  # another agent's key says nothing of this one's
-                return Profile()
+                return self._after_failed_probe(kind, outcome.status)
 
     async def close(self) -> None:
         tasks = list(self._learning.values())
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _after_failed_probe(self, kind: Kind, status: int) -> Profile:
+        """Other defaults would change the policy in mid-run. Old ones stay true, as each request states them."""
+        if last := self._last_known.get(kind):
+            return replace(last, mode=None, adds_grammar=last.adds_grammar or None)
+        if status in _BAD_CALL:
+            return Profile()
+        error = BadGateway if status == 502 else Unavailable
+        detail = f"the engine's sampling defaults are unknown, as a probe got {status}; try again"
+        return Profile(refusal=error("probe_failed", detail))
 
     def _forget_if_quiet(self) -> None:
         if self._can_restart and time.monotonic() - self._answered_at > QUIET_SECONDS:
@@ -80,9 +93,9 @@ class Upstream:
             profile = await asyncio.wait_for(learn(), _PROBE_SECONDS)
         except (Unanswered, TimeoutError) as error:
             log.warning("the engine's settings are unknown, as a probe failed: %a", error)
-            return error if isinstance(error, Unanswered) else Unanswered(kind.route, 504, "it timed out")
+            return error if isinstance(error, Unanswered) else Unanswered(kind.path, 504, "it timed out")
         finally:
             del self._learning[kind]
         self.answered()
-        self._known[kind] = _Known(profile)
+        self._known[kind], self._last_known[kind] = _Known(profile), profile
         return profile

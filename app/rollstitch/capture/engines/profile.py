@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rollstitch.capture.engines.errors import Misconfigured
 from rollstitch.capture.engines.grammar import ToolUse
-from rollstitch.errors import BadGateway
+from rollstitch.errors import RollstitchError
 
 Json = dict[str, Any]
 Mode = Literal["raw", "processed", "logits"]
@@ -12,7 +13,7 @@ Mode = Literal["raw", "processed", "logits"]
 
 @dataclass(frozen=True, slots=True)
 class Kind:
-    route: str
+    path: str
     model: str | None
     tools: ToolUse
 
@@ -26,15 +27,18 @@ class Profile:
     context: int | None = None
     default_max_tokens: int | None = None
     most_tokens: int | None = None  # whatever a request asks for
+    refusal: RollstitchError | None = None  # for the agent, while too little is known to let a call through
 
     def logprobs_mode(self, stated: str | None) -> str | None:
         """Raises the error for the agent if no capture of this engine could be true to the settings."""
+        if self.refusal is not None:
+            raise self.refusal
         if self.mode == "logits":
             cure = "start vLLM with --logprobs-mode raw_logprobs or processed_logprobs"
-            raise BadGateway("engine_sends_logits", f"the engine sends logits in place of logprobs; {cure}")
+            raise Misconfigured("engine_sends_logits", f"the engine sends logits in place of logprobs; {cure}")
         if stated and self.mode and stated != self.mode:
             detail = f"logprobs_mode is set to {stated}, but the engine's logprobs are {self.mode}"
-            raise BadGateway("wrong_logprobs_mode", f"{detail}; remove the setting, or change the engine's mode")
+            raise Misconfigured("wrong_logprobs_mode", f"{detail}; remove the setting, or change the engine's mode")
         return self.mode or stated
 
     def max_tokens(self, asked: int | None, prompt_length: int) -> int | None:

@@ -2,18 +2,18 @@
 
 from typing import Any, ClassVar
 
-from rollstitch.capture.dialects.dialect import (
+from rollstitch.capture.engines.dialect import (
     CHAT_PROBE,
     PROBE_IDS,
     Asked,
     Dialect,
     Json,
+    Wanted,
     blank,
     cut_rows,
     says_nothing,
     unasked,
 )
-from rollstitch.capture.settings import CaptureSettings
 from rollstitch.records.validation import validated
 
 _LOGPROB_FIELDS = ["input_token_logprobs", "output_token_logprobs", "output_token_logprobs_length"]
@@ -50,30 +50,37 @@ def _remove(holder: Json, names: list[str]) -> None:
 
 def _narrow_meta(meta: Json, added: list[str], row: int | None) -> None:
     _remove(meta, added)
-    for name in _TOP_FIELDS if row is not None else ():
+    if row is None:
+        return
+    for name in _TOP_FIELDS:
         if meta.get(name):
             meta[name] = [top and top[:row] for top in meta[name]]
 
 
 def _added_meta(logprobs: object, row: int, routes: object) -> list[str]:
-    return _LOGPROB_FIELDS * (not logprobs) + _TOP_FIELDS * (not (logprobs and row)) + unasked(routed_experts=routes)
+    added = unasked(routed_experts=routes)
+    if not logprobs:
+        added += _LOGPROB_FIELDS
+    if not (logprobs and row):
+        added += _TOP_FIELDS
+    return added
 
 
 class SglangChat(Dialect):
     probe = CHAT_PROBE
 
-    def __init__(self, request: Json, settings: CaptureSettings) -> None:
+    def __init__(self, request: Json, wanted: Wanted) -> None:
         self.asked = asked = validated(_ChatAsked, request)
         row = asked.top_logprobs or 0
-        self.request = request | {"logprobs": True, "top_logprobs": max(row, settings.heads)}
-        self.has_heads = bool(settings.heads)
-        self._row = row if settings.heads > row else None
-        self._choose_streaming(self.has_heads or settings.routes or not settings.streams_live)
+        self.request = request | {"logprobs": True, "top_logprobs": max(row, wanted.heads)}
+        self.has_heads = bool(wanted.heads)
+        self._row = row if wanted.heads > row else None
+        self._choose_streaming(self.has_heads or wanted.routes or not wanted.live_streams)
         if asked.stream and not self.restreams:
             self.request |= {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True}
         else:
             self.request |= {"return_token_ids": True, "return_meta_info": True}
-        if settings.routes:
+        if wanted.routes:
             self.request["return_routed_experts"] = True
 
         self._added = unasked(
@@ -114,18 +121,18 @@ class SglangGenerate(Dialect):
     probe: ClassVar[Json] = {"input_ids": PROBE_IDS, "sampling_params": {"max_new_tokens": 1}}
     nests_sampling = True
 
-    def __init__(self, request: Json, settings: CaptureSettings) -> None:
+    def __init__(self, request: Json, wanted: Wanted) -> None:
         self.asked = asked = validated(_GenerateAsked, request)
         row = _most(asked.top_logprobs_num)
         self.request = request | {
             "return_logprob": True,
-            "top_logprobs_num": max(row, settings.heads),
+            "top_logprobs_num": max(row, wanted.heads),
             "return_prompt_token_ids": True,
         }
-        if settings.routes:
+        if wanted.routes:
             self.request["return_routed_experts"] = True
-        self.has_heads = bool(settings.heads)
-        self._row = row if settings.heads > row else None
+        self.has_heads = bool(wanted.heads)
+        self._row = row if wanted.heads > row else None
         self._added = unasked(prompt_token_ids=asked.return_prompt_token_ids)
         self._added_meta = _added_meta(_most(asked.return_logprob), row, asked.return_routed_experts)
 
@@ -135,5 +142,8 @@ class SglangGenerate(Dialect):
             _narrow_meta(result.get("meta_info") or {}, self._added_meta, self._row)
         return True
 
-    def ending(self, event: Json) -> bool:
+    def is_ending(self, event: Json) -> bool:
         return "meta_info" not in event or bool(event["meta_info"].get("finish_reason"))
+
+    def choices_in(self, event: Json) -> list[object]:
+        return [event.get("index", 0)]

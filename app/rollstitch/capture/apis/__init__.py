@@ -1,0 +1,16 @@
+"""What the agent speaks. Each API is a translation to one of the engine's paths, where capturing is written once."""
+
+from rollstitch.capture.apis.api import Api
+from rollstitch.capture.apis.chat import Chat
+from rollstitch.capture.apis.completions import Completions
+from rollstitch.capture.engines.dialect import CHAT
+
+APIS: dict[str, type[Api]] = {CHAT: Chat}
+
+
+def api_at(path: str) -> Api:
+    """The engines' own token paths stream and fail as completions do."""
+    return APIS.get(path, Completions)(path)
+
+
+__all__ = ["Api", "api_at"]

@@ -1,0 +1,1 @@
+"""SGLang: the flags that make it give tokens, its replies, and its probes and rendering."""
