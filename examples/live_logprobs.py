@@ -7,6 +7,7 @@ import argparse
 import os
 import sys
 import uuid
+from functools import partial
 
 import numpy as np
 import torch
@@ -33,8 +34,8 @@ def packed_batch(trajectories: list, temperature: float) -> training.PackedBatch
 
 # From each layout of one rollout to the logprobs of its trained tokens.
 LAYOUTS = {
-    training.to_verl: lambda rows: masked(rows[0], "response_logprobs", "response_mask"),
-    training.to_slime: lambda rows: masked(rows[0], "rollout_log_probs", "loss_mask"),
+    partial(training.to_verl, baseline="none"): lambda rows: masked(rows[0], "response_logprobs", "response_mask"),
+    partial(training.to_slime, baseline="none"): lambda rows: masked(rows[0], "rollout_log_probs", "loss_mask"),
     training.to_trl: lambda columns: masked(columns, "logprobs", "env_mask"),
     training.to_prime_rl: lambda rows: masked(rows[0], "logprobs", "mask"),
     training.to_tinker: lambda rows: masked(rows[0]["loss_fn_inputs"], "logprobs", "advantages"),

@@ -68,7 +68,7 @@ async def test_a_group_with_a_retired_member_is_refused(client, view):
     with pytest.raises(Invalid, match="partial_group: group 'g': a is retired"):
         await client.seal_batch(asked, **view)
     with pytest.raises(Invalid, match="partial_group: group 'g': a is retired"):
-        to_slime(await client.seal_batch(asked))
+        to_slime(await client.seal_batch(asked), rollout_batch_size=1, n_samples_per_prompt=3)
 
 
 async def test_without_a_group_id_each_task_has_its_own_baseline(client):

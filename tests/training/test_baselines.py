@@ -1,5 +1,7 @@
 """A trainer that works out its own advantages gets rows from which they come out as ours, or a refusal."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,16 @@ def as_slime_normalises(rows, step_size, group_size=4, divides=True):
     runs = np.float32([row["reward"] for row in rows]).reshape(-1, group_size if len(rows) == step_size else len(rows))
     centred = runs - runs.mean(axis=1, keepdims=True)
     return (centred / (centred.std(axis=1, ddof=1, keepdims=True) + 1e-6) if divides else centred).ravel()
+
+
+def for_slime(trajectories, groups=None, **options):
+    return to_slime(
+        trajectories, rollout_batch_size=groups or len(trajectories) // 4, n_samples_per_prompt=4, **options
+    )
+
+
+def unlabelled(*groups, estimator=None):
+    return [replace(each, group_id=None) for each in step(*groups, estimator=estimator)]
 
 
 def trained(rows, values):
@@ -35,7 +47,7 @@ FROM_SLIME = {
 @pytest.mark.parametrize("name", STEPS)
 def test_slime_s_default_normalisation_gives_our_advantages(name, estimator):
     trajectories = step(*STEPS[name], estimator=estimator)
-    rows = to_slime(trajectories, **FITTING)
+    rows = for_slime(trajectories, **FITTING)
     assert trained(rows, as_slime_normalises(rows, len(trajectories))) == pytest.approx(FROM_SLIME[name], abs=1e-4)
     assert {row["rollout_id"] for row in rows} == set(range(len(trajectories)))
 
@@ -46,7 +58,7 @@ def test_slime_keeps_any_estimator_s_advantages_in_any_order_at_any_step_size(na
     trajectories = step(*STEPS[name], estimator=estimator)
     for given in (trajectories, trajectories[::2] + trajectories[1::2], trajectories[1:]):
         for step_size in (8, 12, 16):
-            rows = to_slime(given, step_size=step_size, **FITTING)
+            rows = for_slime(given, step_size // 4, **FITTING)
             ours = [given[row["index"]].advantage for row in rows]
             for divides in (True, False):
                 theirs = as_slime_normalises(rows, step_size, divides=divides)
@@ -54,18 +66,18 @@ def test_slime_keeps_any_estimator_s_advantages_in_any_order_at_any_step_size(na
 
 
 def test_slime_gets_no_extra_row_that_it_does_not_need():
-    assert len(to_slime(step(*STEPS["whole"]))) == 12
-    assert len(to_slime(step(*STEPS["uniform"]))) == 8
+    assert len(for_slime(step(*STEPS["whole"]))) == 12
+    assert len(for_slime(step(*STEPS["uniform"]))) == 8
     assert len(to_slime(step(*STEPS["masked"]), baseline="none")) == 8
 
 
 def test_slime_logs_the_mean_of_the_real_rewards():
-    rewards = [row["metadata"]["raw_reward"] for row in to_slime(step([None, 0, 3, 3]))]
+    rewards = [row["metadata"]["raw_reward"] for row in for_slime(step([None, 0, 3, 3]))]
     assert rewards == [2, 0, 3, 3, 2, 2]
 
 
 def test_slime_s_counterweights_have_routes_when_the_others_do():
-    rows = to_slime([routed()[0]])
+    rows = for_slime([routed()[0]], 1)
     assert [row["rollout_routed_experts"].shape for row in rows] == [(5, 1, 2), (1, 1, 2), (1, 1, 2)]
 
 
@@ -77,12 +89,45 @@ def test_slime_s_counterweights_have_routes_when_the_others_do():
         (step([1], estimator=None), {}, "no other of its group is here"),
         ([chat(), chat("bare", advantage=None)], {}, "rollout bare has no advantage"),
         ([chat(), chat("bare", reward=None)], {}, "rollout bare has no reward"),
-        ([chat(group_id=None), fork(group_id=None)], {}, "give each rollout a group_id"),
+        (unlabelled([1, 0], [1, 0]), {}, "give each rollout a group_id"),
     ],
 )
 def test_what_slime_would_normalise_wrongly_is_refused(trajectories, options, error):
     with pytest.raises(Invalid, match=error):
-        to_slime(trajectories, **options)
+        for_slime(trajectories, 1, **options)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"rollout_batch_size": 3}, {"n_samples_per_prompt": 4}])
+def test_the_size_of_slime_s_step_is_never_guessed(sizes):
+    with pytest.raises(Invalid, match="pass its rollout_batch_size= and n_samples_per_prompt="):
+        to_slime(step(*STEPS["whole"]), **sizes)
+
+
+def test_a_group_that_spans_two_of_slime_s_runs_keeps_its_advantages():
+    trajectories = step([1, 1, 1, 1, 0, 0, 0, 0])
+    rows = for_slime(trajectories)
+    assert trained(rows, as_slime_normalises(rows, 8)) == pytest.approx([each.advantage for each in trajectories], 1e-4)
+
+
+def test_slime_needs_no_group_for_plain_rewards_or_for_advantages_that_are_given():
+    trajectories = unlabelled([1, 0], [3, 1], estimator="mean")
+    assert [row["reward"] for row in to_slime(trajectories, baseline="critic")] == [1, 0, 3, 1]
+    assert [row["reward"] for row in to_slime(trajectories, baseline="none")] == [0.5, -0.5, 1, -1]
+    rows = for_slime(trajectories)
+    assert trained(rows, as_slime_normalises(rows, 4)) == pytest.approx([0.5, -0.5, 1, -1], 1e-4)
+
+
+def test_trl_s_num_generations_groups_the_rollouts_that_state_no_group():
+    trajectories = unlabelled([1, 0], [None, 3])
+    assert to_trl(trajectories, num_generations=2)["reward"] == [1, 0, None, 3]
+    assert to_trl(trajectories[1:], num_generations=2, first_index=1)["reward"] == [0, None, 3]
+    for given, options in [(trajectories, {}), (trajectories[::3], {"num_generations": 2})]:
+        with pytest.raises(Invalid, match="missing_group"):
+            to_trl(given, **options)
+
+
+def test_nemo_rl_s_first_prompts_group_the_rollouts_that_state_no_group():
+    assert [each["reward"] for each in to_nemo_rl(unlabelled([1, 0], [3, 1]))] == [1, 0, 3, 1]
 
 
 @pytest.mark.parametrize(("layout", "field"), [(to_slime, "reward"), (to_verl, "reward_score"), (to_nemo_rl, "reward")])
@@ -107,8 +152,15 @@ def test_verl_s_lone_survivor_is_its_own_baseline():
     assert verl_votes(step([None, 3])) == [("r0", 3), ("r1", 3)]
 
 
+def test_a_rollout_without_its_group_is_refused_for_verl_as_it_may_be_the_lone_survivor():
+    absent, survivor = step([None, 3])
+    with pytest.raises(Invalid, match=r'rollout r1 has no other of its group here.*baseline="none"'):
+        to_verl([survivor])
+    assert (verl_votes([survivor], baseline="none"), verl_votes([absent], baseline="none")) == ([("r1", 0)], [])
+
+
 def test_a_forest_s_last_row_for_verl_trains_because_verl_reads_the_advantage_there():
-    (row,) = to_verl([fork()], max_length=4, too_long="leave_out")
+    (row,) = to_verl([fork()], baseline="critic", max_length=4, too_long="leave_out")
     assert row["response_mask"] == [1, 0, 1]
 
 

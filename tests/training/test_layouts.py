@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from openai.types.responses import Response
 
-from rollstitch import Invalid
-from rollstitch.training import to_nemo_rl, to_prime_rl, to_slime, to_tinker, to_trl, to_verl
+from rollstitch import Invalid, training
+from rollstitch.training import to_nemo_rl, to_prime_rl, to_tinker, to_trl
 from tests.support import call
 from tests.training.rollouts import A, B, chat, fork, masked, rollout, routed
 
+to_slime = partial(training.to_slime, baseline="critic")
+to_verl = partial(training.to_verl, baseline="critic")
 FIRST_SETS = {"sampling_mask": {"ids": [2, 9], "counts": [2]}}
 SECOND_SETS = {"sampling_mask": {"ids": [4, 9, 5], "counts": [1, 2]}}
 

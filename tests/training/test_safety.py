@@ -6,11 +6,12 @@ from itertools import compress
 import pytest
 
 from rollstitch import Invalid, training
-from rollstitch.training import LeftOut, padded_batch, to_tinker, to_trl, to_verl
+from rollstitch.training import LeftOut, padded_batch, to_tinker, to_trl
 from tests.support import call
 from tests.training.rollouts import chat, fork, masked, rollout, routed
 
 to_slime = partial(training.to_slime, baseline="critic")
+to_verl = partial(training.to_verl, baseline="critic")
 to_nemo_rl = partial(training.to_nemo_rl, baseline="critic")
 to_prime_rl = partial(training.to_prime_rl, temperature=1.0)
 packed = partial(training.packed_batches, max_tokens=100)

@@ -5,19 +5,19 @@ from functools import partial
 import numpy as np
 import pytest
 
-from rollstitch import Invalid
+from rollstitch import Invalid, training
 from rollstitch.training import (
     packed_batches,
     padded_batch,
     to_nemo_rl,
     to_prime_rl,
-    to_slime,
     to_tinker,
     to_trl,
-    to_verl,
 )
 from tests.training.rollouts import chat, masked
 
+to_slime = partial(training.to_slime, baseline="critic")
+to_verl = partial(training.to_verl, baseline="critic")
 packed = partial(packed_batches, max_tokens=100)
 OLD_LOGPROBS = {
     to_trl: lambda columns: columns["logprobs"],
@@ -130,3 +130,17 @@ def test_truncation_passes_only_with_a_set_for_each_token_and_that_set_s_logprob
 def test_the_logprobs_of_a_set_are_refused_where_the_set_is_not_replayed(layout):
     with pytest.raises(Invalid, match=r"call b was sampled with a sampling_mask, but .* over the whole vocabulary"):
         layout(sampled(sets=SETS), temperature=1.0)
+
+
+@pytest.mark.parametrize("mode", ["raw", "processed"])
+@pytest.mark.parametrize("temperature", [None, 1.0])
+def test_prime_rl_gets_no_guess_for_a_call_that_states_its_mode_but_no_temperature(mode, temperature):
+    with pytest.raises(Invalid, match=f"call b has {mode} logprobs but no temperature; capture the one"):
+        to_prime_rl(sampled(None, mode), temperature=temperature)
+
+
+def test_only_the_refusal_of_a_grammar_names_the_flag_that_can_rule_one_out():
+    for cause in ("grammar", "min_tokens"):
+        with pytest.raises(Invalid) as refusal:
+            to_tinker(sampled(shaped_by=[cause]))
+        assert ("--enable-scale-out" in refusal.value.detail) == (cause == "grammar")

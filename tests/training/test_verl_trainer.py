@@ -108,6 +108,13 @@ def test_without_its_division_verl_keeps_our_advantages_beside_placeholders(trai
     assert_ours(train(trajectories, rows, norm_adv_by_std_in_grpo=False)[0], trajectories)
 
 
+@pytest.mark.parametrize("name", STEPS)
+def test_agent_loops_that_each_lay_out_their_own_rollout_keep_our_advantages(train, name):
+    trajectories = step(*STEPS[name])
+    rows = [row for each in trajectories for row in to_verl([each], baseline="none", **FITTING)]
+    assert_ours(train(trajectories, rows, norm_adv_by_std_in_grpo=False)[0], trajectories)
+
+
 def test_verl_takes_routes_beside_a_placeholder(train):
     trajectories = [masked(), routed()[0]]
     tokens, _ = train(trajectories, to_verl(trajectories))

@@ -44,14 +44,20 @@ def require_whole_groups(members: Iterable[Member], size: int | None = None) -> 
             )
 
 
-def group_keys(trajectories: Sequence[Trajectory], first_prompts: Sequence[Hashable] | None = None) -> list[GroupKey]:
-    """A rollout's group is its ``group_id``, or else its ``task_id``. Those with neither must share their first prompt.
-
-    ``first_prompts`` stand for the prompts of trajectories that do not hold their samples.
-    """
+def stated_groups(trajectories: Sequence[Trajectory]) -> list[GroupKey]:
+    """A rollout's group is its ``group_id``, or else its ``task_id``. One that is partly retired is refused."""
     keys = [group_key(trajectory.group_id, trajectory.task_id) for trajectory in trajectories]
     retired = (any(why.code == "rollout_retired" for why in each.mask_reasons) for each in trajectories)
     require_whole_groups(map(Member, (each.rollout_id for each in trajectories), keys, retired))
+    return keys
+
+
+def group_keys(trajectories: Sequence[Trajectory], first_prompts: Sequence[Hashable] | None = None) -> list[GroupKey]:
+    """The stated groups. The rollouts that state none are one group, so they must share their first prompt.
+
+    ``first_prompts`` stand for the prompts of trajectories that do not hold their samples.
+    """
+    keys = stated_groups(trajectories)
     unlabelled: dict[Hashable, str] = {}
     for index, trajectory in enumerate(trajectories):
         if keys[index] is None and not trajectory.mask_sample:

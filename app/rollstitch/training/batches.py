@@ -11,7 +11,7 @@ from rollstitch.records.trajectory import Sample, Trajectory
 from rollstitch.training import columns
 from rollstitch.training.packing import pack
 from rollstitch.training.scoring import Trainer, check_scoring
-from rollstitch.training.selection import LeftOut, Limits, Row, select
+from rollstitch.training.selection import Fitting, LeftOut, Row, select
 from rollstitch.wire.arrays import FLOAT32, INT32, Array
 
 _OWN_LOOP = Trainer("the training loop")
@@ -63,7 +63,7 @@ def padded_batch(
     logprobs: bool = True,
     pad_token_id: int = 0,
     replay: bool = True,
-    **limits: Unpack[Limits],
+    **limits: Unpack[Fitting],
 ) -> PaddedBatch:
     """One row a sample, in order, padded on the right."""
     selection = select(trajectories, **limits)
@@ -85,7 +85,7 @@ def packed_batches(
     temperature: float = 1.0,
     logprobs: bool = True,
     replay: bool = True,
-    **limits: Unpack[Limits],
+    **limits: Unpack[Fitting],
 ) -> PackedBatches:
     """Whole samples end to end, at most ``max_tokens`` a batch. A rollout's samples may land in several batches."""
     if not 0 < max_tokens <= np.iinfo(INT32).max:

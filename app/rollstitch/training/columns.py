@@ -7,6 +7,7 @@ import numpy as np
 
 from rollstitch.errors import Invalid
 from rollstitch.records.carrier import Carrier
+from rollstitch.records.plausibility import check_sampling_sets
 from rollstitch.training.selection import Row
 from rollstitch.wire.arrays import FLOAT32, INT32, Array
 
@@ -37,7 +38,9 @@ def all_or_none(rows: Sequence[Row], name: Score) -> list[float] | None:
 def _first_of_all(rows: Sequence[Row], name: str, read: Callable[[Row], Value | None]) -> Value | None:
     """Trainers look at a batch's first row to see whether it has a field, so a mixed batch loses it or crashes."""
     first = next((value for row in rows if (value := read(row)) is not None), None)
-    for row in rows if first is not None else ():
+    if first is None:
+        return None
+    for row in rows:
         if read(row) is None and not row.is_placeholder:
             raise _missing(row, name, ", but others in the batch do")
     return first
@@ -93,13 +96,14 @@ def _sampling_set(row: Row) -> Carrier:
     for turn in sample.turns:
         if "sampling_mask" not in turn.carried:
             raise _missing(row, "sampling_mask", f" in call {turn.model_call_id}")
-    # No id comes twice in a set, so one match for each set means that every set has its token.
-    if np.count_nonzero(sets.ids == sample.token_ids.repeat(sets.counts)) != np.count_nonzero(sets.counts):
+    try:  # a push refuses this too, but an older store may hold it
+        check_sampling_sets(sets, sample.token_ids)
+    except ValueError:
         raise Invalid(
             "invalid_sampling_mask",
             f"rollout {row.rollout_id} sampled a token outside its sampling_mask, which replays as a logprob of -inf; "
             "mend the capture, or pass replay=False",
-        )
+        ) from None
     return sets
 
 

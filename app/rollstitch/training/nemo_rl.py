@@ -12,10 +12,10 @@ import numpy as np
 from rollstitch.assembly.response import response_of
 from rollstitch.records.trajectory import Trajectory, Turn
 from rollstitch.training import columns
-from rollstitch.training.advantages import GroupKey, group_keys
+from rollstitch.training.advantages import GroupKey, stated_groups
 from rollstitch.training.baselines import Baseline, rewards_for, wrong_baseline
 from rollstitch.training.scoring import Trainer, check_scoring
-from rollstitch.training.selection import Layout, Limits, Row, select
+from rollstitch.training.selection import Fitting, Layout, Row, select
 from rollstitch.wire.arrays import Array
 
 _NEMO_RL = Trainer("NeMo RL", to_recompute=None)
@@ -29,7 +29,7 @@ def to_nemo_rl(
     baseline: Baseline = "group",
     replay: bool = True,
     routes_dtype: str = "int16",
-    **limits: Unpack[Limits],
+    **limits: Unpack[Fitting],
 ) -> Layout:
     """One result a sample. ``routes_dtype`` is NeMo RL's ``routed_experts_dtype``, which it casts to unchecked."""
     # Only its GRPO trainer heeds the flag that keeps a placeholder out of the loss.
@@ -38,7 +38,7 @@ def to_nemo_rl(
     check_scoring(rows, _NEMO_RL, temperature, logprobs)
     rewards = rewards_for(rows, baseline)
     if baseline == "group":
-        _check_groups(rows, group_keys(trajectories))
+        _check_groups(rows, stated_groups(trajectories))
     routes = columns.routes(rows, routes_dtype) if replay else None
     results = [
         {
@@ -54,12 +54,13 @@ def to_nemo_rl(
 
 
 def _check_groups(rows: list[Row], keys: list[GroupKey]) -> None:
-    prompt_of_group: dict[GroupKey, bytes] = {}
-    group_of_prompt: dict[bytes, GroupKey] = {}
+    prompt_of_group: dict[GroupKey | bytes, bytes] = {}
+    group_of_prompt: dict[bytes, GroupKey | bytes] = {}
     for row in rows:
         if row.is_masked:
             continue
-        key, prompt = keys[row.index], row.sample.token_ids[: row.prompt_length].tobytes()
+        prompt = row.sample.token_ids[: row.prompt_length].tobytes()
+        key = keys[row.index] or prompt
         if row.is_placeholder:
             fault = "is too long, and would have no vote; raise max_length"
         elif len(row.trajectory.samples) > 1:

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.training import columns
 from rollstitch.training.scoring import Trainer, check_scoring
-from rollstitch.training.selection import Layout, Limits, select
+from rollstitch.training.selection import Fitting, Layout, select
 
 _PRIME_RL = Trainer("prime-rl", to_recompute=None, to_replay_sets="pass replay=True", temperature_by_token=True)
 
@@ -18,9 +18,9 @@ def to_prime_rl(
     temperature: float | None = None,
     logprobs: bool = True,
     replay: bool = True,
-    **limits: Unpack[Limits],
+    **limits: Unpack[Fitting],
 ) -> Layout:
-    """``temperature`` is for calls that were captured without one. The last row of the routes is a filler."""
+    """``temperature`` is for calls that state neither one nor a mode. The last row of the routes is a filler."""
     selection = select(trajectories, **limits)
     rows = selection.rows
     check_scoring(rows, _PRIME_RL, temperature, logprobs, replays_sets=replay)

@@ -27,7 +27,7 @@ class Trainer:
 def check_scoring(
     rows: Sequence[Row], trainer: Trainer, temperature: float | None, logprobs: bool, replays_sets: bool = False
 ) -> None:
-    """``temperature`` is the trainer's. Where it has one for each token, it is for calls that state none."""
+    """``temperature`` is the trainer's. Where it has one for each token, it is for calls that state no mode either."""
     is_optional = temperature is None and trainer.temperature_by_token
     if not is_optional and not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
         raise Invalid("invalid_request", f"temperature is {shown(temperature)}; pass the trainer's, which is above 0")
@@ -43,7 +43,7 @@ def check_scoring(
                 raise _refusal("invalid_temperature", row, turn, fault)
             if logprobs and (
                 fault := _shaping_fault(turn, trainer)
-                or _mode_fault(turn, temperature)
+                or _mode_fault(turn)
                 or _truncation_fault(turn, row.sample, trainer, replays_sets)
             ):
                 raise _refusal("invalid_logprobs", row, turn, f"{fault}, {otherwise}")
@@ -56,11 +56,9 @@ def _refusal(code: str, row: Row, turn: Turn, fault: str) -> Invalid:
 def _temperature_fault(turn: Turn, trainer: Trainer, temperature: float | None) -> str | None:
     sampled_at = turn.temperature
     if sampled_at is None:
-        if temperature is None:
-            return "has no temperature; capture it, or pass temperature="
-        if turn.logprobs_mode and not trainer.temperature_by_token:
+        if turn.logprobs_mode:
             return f"has {turn.logprobs_mode} logprobs but no temperature; capture the one that the engine applied"
-        return None
+        return "has no temperature; capture it, or pass temperature=" if temperature is None else None
     if not 0 < sampled_at < math.inf:
         return f"has temperature {sampled_at}, which logits cannot be divided by; sample above 0"
     if trainer.temperature_by_token or _same(sampled_at, temperature):
@@ -77,14 +75,16 @@ def _shaping_fault(turn: Turn, trainer: Trainer) -> str | None:
         causes = ["a grammar (its logprobs are constrained)"]
     if not causes:
         return None
-    return f"was sampled with {', '.join(causes)}, which {trainer.name} does not apply; sample without that"
+    cure = "sample without that"
+    if any("grammar" in cause for cause in causes):
+        cure += " (if no request asked for one, start vLLM with --enable-scale-out, so that it can be ruled out)"
+    return f"was sampled with {', '.join(causes)}, which {trainer.name} does not apply; {cure}"
 
 
-def _mode_fault(turn: Turn, default: float | None) -> str | None:
-    temperature = default if turn.temperature is None else turn.temperature
-    if turn.logprobs_mode == "processed" or _is_silent(turn) or _same(1.0, temperature):
+def _mode_fault(turn: Turn) -> str | None:
+    if turn.logprobs_mode == "processed" or _is_silent(turn) or _same(1.0, turn.temperature):
         return None
-    return _not_processed(turn, f"its temperature of {temperature}")
+    return _not_processed(turn, f"its temperature of {turn.temperature}")
 
 
 def _truncation_fault(turn: Turn, sample: Sample, trainer: Trainer, replays_sets: bool) -> str | None:

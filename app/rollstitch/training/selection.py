@@ -13,7 +13,7 @@ from rollstitch.wire.arrays import FLOAT32, INT32
 TooLong = Literal["error", "leave_out"]
 
 
-class Limits(TypedDict, total=False):
+class Fitting(TypedDict, total=False):
     """The keywords that every layout takes."""
 
     max_length: int | None
@@ -68,12 +68,12 @@ class Row:
             "advantage": self.score("advantage"),
             "ending": self.trajectory.ending,
             "rollout_trained_tokens": self.sample.rollout_trained_tokens,
-            "left_out": self.left_out and f"{self.left_out.reason}: {self.left_out.detail}",
+            "left_out": f"{self.left_out.reason}: {self.left_out.detail}" if self.left_out else None,
         }
 
 
 @dataclass(frozen=True, slots=True)
-class Selection:
+class Chosen:
     rows: list[Row]
     left_out: list[LeftOut]
 
@@ -81,7 +81,7 @@ class Selection:
 class Layout(list[dict[str, Any]]):
     """A trainer's rows, with the rollout that each came from and a list of what was left out."""
 
-    def __init__(self, rows: Iterable[dict[str, Any]], selection: Selection) -> None:
+    def __init__(self, rows: Iterable[dict[str, Any]], selection: Chosen) -> None:
         super().__init__(rows)
         self.rollout_ids = [row.rollout_id for row in selection.rows]
         self.left_out = selection.left_out
@@ -95,7 +95,7 @@ def select(
     max_length: int | None = None,
     too_long: TooLong = "error",
     allow_media: bool = False,
-) -> Selection:
+) -> Chosen:
     """With ``placeholders``, a rollout that is left out whole still has a row."""
     if too_long not in ("error", "leave_out"):
         raise Invalid("invalid_request", f'too_long is {shown(too_long)}; use "error" or "leave_out"')
@@ -120,7 +120,7 @@ def select(
         left_out += omissions
         if placeholders and omissions and not samples:
             rows.append(Row(trajectory, index, placeholder(trajectory), omissions[0]))
-    return Selection(rows, left_out)
+    return Chosen(rows, left_out)
 
 
 def _refuse_repeats(trajectories: Sequence[Trajectory]) -> None:

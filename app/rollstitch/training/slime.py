@@ -6,7 +6,6 @@ together. Neither knows of masks or forests. So ``reward`` holds the advantage, 
 
 import math
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Unpack
@@ -16,10 +15,10 @@ import numpy as np
 from rollstitch.errors import Invalid
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.training import columns
-from rollstitch.training.advantages import GroupKey, advantages, group_keys
+from rollstitch.training.advantages import GroupKey, advantages, group_key
 from rollstitch.training.baselines import Baseline, rewards_for
 from rollstitch.training.scoring import Trainer, check_scoring
-from rollstitch.training.selection import Layout, Limits, Row, Selection, placeholder, select
+from rollstitch.training.selection import Chosen, Fitting, Layout, Row, placeholder, select
 from rollstitch.wire.arrays import INT32
 
 _SLIME = Trainer("slime", to_replay_sets="pass replay=True and, as top_p=, a --rollout-top-p below 1")
@@ -35,28 +34,33 @@ def to_slime(
     top_p: float = 1.0,
     logprobs: bool = True,
     baseline: Baseline = "group",
-    step_size: int | None = None,
+    rollout_batch_size: int = 0,
+    n_samples_per_prompt: int = 0,
     first_index: int = 0,
     first_group_index: int = 0,
     one_row_per_rollout: bool = False,
     replay: bool = True,
-    **limits: Unpack[Limits],
+    **limits: Unpack[Fitting],
 ) -> Layout:
     """Rollouts and groups are numbered in order, from ``first_index`` and ``first_group_index``.
 
-    ``step_size`` is slime's ``rollout_batch_size * n_samples_per_prompt``, if that is not the number of trajectories.
+    The default baseline needs slime's ``rollout_batch_size`` and ``n_samples_per_prompt``, which decide its runs.
     """
     selection = select(trajectories, placeholders=True, one_row_per_rollout=one_row_per_rollout, **limits)
     rows = selection.rows
     # slime ignores the sets unless its own top_p is below 1.
     check_scoring(rows, _SLIME, temperature, logprobs, replays_sets=replay and top_p != 1)
-    keys = group_keys(trajectories)
+    keys = [group_key(trajectory.group_id, trajectory.task_id) for trajectory in trajectories]
     raw_rewards = [columns.required(row, "reward") for row in rows if not row.is_masked]
     if baseline == "group":
         if first_index or first_group_index:
             detail = "slime normalises a whole step at once; lay it out in one call, numbered from 0"
             raise Invalid("wrong_baseline", f"{detail}, or {_TURN_OFF}")
-        rows, rewards = _balanced(_with_advantages(rows, trajectories, keys), keys, step_size or len(trajectories))
+        if min(rollout_batch_size, n_samples_per_prompt) < 1:
+            detail = "slime normalises by the size of its step; pass its rollout_batch_size= and n_samples_per_prompt="
+            raise Invalid("wrong_baseline", f"{detail}, or {_TURN_OFF}")
+        rows = _with_advantages(rows, trajectories, keys)
+        rows, rewards = _balanced(rows, rollout_batch_size * n_samples_per_prompt, n_samples_per_prompt)
     else:
         rewards = rewards_for(rows, baseline)
 
@@ -79,7 +83,7 @@ def to_slime(
         for sample, row, sets in zip(samples, rows, all_sets, strict=True):
             sample["rollout_top_p_token_ids"] = sets.ids.tolist()
             sample["rollout_top_p_token_offsets"] = sets.offsets[row.prompt_length :].tolist()
-    return Layout(samples, Selection(rows, selection.left_out))
+    return Layout(samples, Chosen(rows, selection.left_out))
 
 
 def _sample(row: Row, logprobs: bool, mean_reward: float) -> dict[str, Any]:
@@ -111,10 +115,10 @@ def _with_advantages(rows: list[Row], trajectories: Sequence[Trajectory], keys: 
     return [replace(row, trajectory=replace(row.trajectory, advantage=found[row.index])) for row in rows]
 
 
-def _balanced(rows: list[Row], keys: list[GroupKey], step_size: int) -> tuple[list[Row], list[float]]:
+def _balanced(rows: list[Row], step_size: int, run_size: int) -> tuple[list[Row], list[float]]:
     """The rows and their advantages, and then any counterweights that they need."""
     values = rewards_for(rows, "none")
-    if not any(values) or (len(rows) == len(keys) == step_size and _are_normal_by_group(values, keys)):
+    if not any(values) or (len(rows) == step_size and _are_normal_by_run(values, run_size)):
         return rows, values
     weights = _counterweights(values, step_size)
     # They join a rollout, because slime counts rollouts to cut steps and to average the loss.
@@ -122,9 +126,8 @@ def _balanced(rows: list[Row], keys: list[GroupKey], step_size: int) -> tuple[li
     return rows + [Row(host.trajectory, host.index, placeholder(host.trajectory))] * len(weights), values + weights
 
 
-def _are_normal_by_group(values: list[float], keys: list[GroupKey]) -> bool:
-    size, *other_sizes = set(Counter(keys).values())
-    if other_sizes or size == 1:
+def _are_normal_by_run(values: list[float], size: int) -> bool:
+    if size == 1:
         return False
     runs = np.reshape(values, (-1, size))
     normalised = (runs - runs.mean(axis=1, keepdims=True)) / (runs.std(axis=1, ddof=1, keepdims=True) + 1e-6)

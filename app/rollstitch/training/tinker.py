@@ -8,7 +8,7 @@ import numpy as np
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.training import columns
 from rollstitch.training.scoring import Trainer, check_scoring
-from rollstitch.training.selection import Layout, Limits, Row, select
+from rollstitch.training.selection import Fitting, Layout, Row, select
 
 _TINKER = Trainer("Tinker", to_recompute=None)
 
@@ -19,7 +19,7 @@ def to_tinker(
     temperature: float = 1.0,
     logprobs: bool = True,
     weigh_by_rollout: bool = False,
-    **limits: Unpack[Limits],
+    **limits: Unpack[Fitting],
 ) -> Layout:
     """Tinker sums over tokens and has no mask, so context has an advantage of 0.
 

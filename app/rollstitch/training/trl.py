@@ -1,6 +1,7 @@
 """What TRL's ``rollout_func`` returns. TRL pairs rows with its prompts by position, so each rollout has one row."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, Unpack
 
 import numpy as np
@@ -10,7 +11,7 @@ from rollstitch.records.trajectory import Trajectory
 from rollstitch.training.advantages import GroupKey, group_keys
 from rollstitch.training.baselines import wrong_baseline
 from rollstitch.training.scoring import Trainer, check_scoring
-from rollstitch.training.selection import Limits, Row, select
+from rollstitch.training.selection import Fitting, Row, select
 
 _TRL = Trainer("TRL")
 _PROVENANCE = ("rollout_id", "advantage", "ending", "rollout_trained_tokens", "left_out")
@@ -23,7 +24,7 @@ def to_trl(
     logprobs: bool = True,
     num_generations: int | None = None,
     first_index: int = 0,
-    **limits: Unpack[Limits],
+    **limits: Unpack[Fitting],
 ) -> dict[str, Any]:
     """A dict of lists. TRL hands the columns that it does not know, such as ``reward``, to the reward functions.
 
@@ -32,7 +33,7 @@ def to_trl(
     """
     rows = select(trajectories, placeholders=True, one_row_per_rollout=True, **limits).rows
     check_scoring(rows, _TRL, temperature, logprobs)
-    _check_groups(rows, group_keys(trajectories), num_generations, first_index)
+    _check_groups(rows, _groups(trajectories, num_generations, first_index), num_generations, first_index)
     _check_placeholders(rows)
     provenance = [row.provenance() for row in rows]
     return {
@@ -45,10 +46,22 @@ def to_trl(
     }
 
 
+def _groups(trajectories: Sequence[Trajectory], size: int | None, first_index: int) -> list[GroupKey]:
+    """Given TRL's ``size``, the rollouts that state no group are grouped by their place."""
+    if size is None:
+        return group_keys(trajectories)
+    if size < 1:
+        raise Invalid("invalid_request", f"num_generations is {size}; pass TRL's, which is 1 or more")
+    keys: list[GroupKey] = []
+    for run, placed in groupby(enumerate(trajectories, first_index), key=lambda pair: pair[0] // size):
+        members = [trajectory for _, trajectory in placed]
+        for member, key in zip(members, group_keys(members), strict=True):
+            keys.append(key if key or member.mask_sample else ("run", str(run)))
+    return keys
+
+
 def _check_groups(rows: list[Row], keys: list[GroupKey], size: int | None, first_index: int) -> None:
     """TRL takes each run of ``size`` rows for a group."""
-    if size is not None and size < 1:
-        raise Invalid("invalid_request", f"num_generations is {size}; pass TRL's, which is 1 or more")
     # A rollout that never reached the service has no group, and no vote to misplace.
     grouped = [(row, key) for row, key in zip(rows, keys, strict=True) if key or not row.is_masked]
     if not grouped:

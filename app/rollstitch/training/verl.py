@@ -12,10 +12,10 @@ import numpy as np
 
 from rollstitch.records.trajectory import Sample, Trajectory
 from rollstitch.training import columns
-from rollstitch.training.advantages import GroupKey, group_keys
+from rollstitch.training.advantages import GroupKey, group_keys, stated_groups
 from rollstitch.training.baselines import Baseline, rewards_for, wrong_baseline
 from rollstitch.training.scoring import Trainer, check_scoring
-from rollstitch.training.selection import Layout, Limits, Row, Selection, select
+from rollstitch.training.selection import Chosen, Fitting, Layout, Row, select
 
 _VERL = Trainer("verl", to_recompute="pass logprobs=False and set rollout.calculate_log_probs=False")
 _ROUTES_DTYPE = "int16"  # verl casts to it unchecked
@@ -30,12 +30,14 @@ def to_verl(
     weight_version: int = 0,
     one_row_per_rollout: bool = False,
     replay: bool = True,
-    **limits: Unpack[Limits],
+    **limits: Unpack[Fitting],
 ) -> Layout:
     """``weight_version`` is for samples that have no numbered one. The last row of the routes is a filler of zeros."""
     selection = select(trajectories, placeholders=True, one_row_per_rollout=one_row_per_rollout, **limits)
     check_scoring(selection.rows, _VERL, temperature, logprobs)
     scored = list(zip(selection.rows, rewards_for(selection.rows, baseline), strict=True))
+    if baseline == "group":
+        _require_company(selection.rows, stated_groups(trajectories))
     if baseline == "group" and any(row.is_masked for row in selection.rows):
         scored = _without_masked_votes(scored, group_keys(trajectories), one_row_per_rollout)
     elif not one_row_per_rollout:
@@ -46,7 +48,20 @@ def to_verl(
         for output, experts in zip(outputs, routes, strict=True):
             output["routed_experts"] = filled = columns.with_filler(experts, _ROUTES_DTYPE)
             filled[-1] = 0
-    return Layout(outputs, Selection(rows, selection.left_out))
+    return Layout(outputs, Chosen(rows, selection.left_out))
+
+
+def _require_company(rows: list[Row], keys: list[GroupKey]) -> None:
+    """verl subtracts nothing in a group of one, and only the whole group shows whether masking leaves just one."""
+    sizes = Counter(keys)
+    for row in rows:
+        if sizes[keys[row.index]] == 1 and not row.is_masked:
+            raise wrong_baseline(
+                row,
+                "has no other of its group here, and if those are masked, verl takes its reward for its advantage; "
+                "lay out whole groups, or seal them with an advantage, set algorithm.norm_adv_by_std_in_grpo=False "
+                'and pass baseline="none", or for PPO and evaluation pass baseline="critic"',
+            )
 
 
 def _without_masked_votes(
@@ -62,7 +77,7 @@ def _without_masked_votes(
         key = keys[row.index]
         if not row.is_masked:
             kept.append((row, reward))
-        # verl subtracts nothing in a group of one, so a lone survivor needs the company.
+        # A lone survivor needs the company.
         elif one_row_per_rollout or len(votes[key]) == 1:
             if len(set(votes[key].values())) > 1 or sizes[key] == 1:
                 raise wrong_baseline(
