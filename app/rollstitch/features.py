@@ -2,4 +2,8 @@
 
 from pathlib import Path
 
-FEATURES = [name for name in ("chat", "evidence") if (Path(__file__).with_name(name) / "__init__.py").exists()]
+_SUMMARIES = {
+    "chat": "Turn conversations and rollouts into training examples.",
+    "evidence": "Say what a finished run generated, trained on and lost.",
+}
+FEATURES = {name: text for name, text in _SUMMARIES.items() if (Path(__file__).parent / name / "__init__.py").exists()}

@@ -34,6 +34,7 @@ async def test_several_rollouts_are_written_one_a_line_and_a_refusal_spares_the_
     await client.push_many([RETRIED[0], RETRIED[0] | {"rollout_id": "s"}])
     assert rollstitch("seal", "r", "s", "--reward", "1", "-o", "out.jsonl").returncode == 0
     assert rollstitch("seal", "r", "--reward", "0", "-o", "out.jsonl").returncode == 2
+    assert rollstitch("seal", "fresh", "r", "--reward", "0", "-o", "out.jsonl").returncode == 2
     written = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert [(trajectory["rollout_id"], trajectory["reward"]) for trajectory in written] == [("r", 1), ("s", 1)]
 

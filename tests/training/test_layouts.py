@@ -45,7 +45,7 @@ def test_in_a_forest_the_prompt_ends_where_the_first_trained_token_starts():
 
 def test_verl_gets_int16_routes_that_end_in_zeros_and_a_placeholder_of_the_same_form():
     trajectory, experts = routed(lowest=500)
-    placeholder, output = to_verl([masked(), trajectory])
+    placeholder, output = to_verl([masked(), trajectory], baseline="group")
     assert (output["prompt_ids"], output["response_ids"]) == ([1, 7], [2, 3, 4, 5])
     assert (output["response_mask"], output["response_logprobs"]) == ([1, 0, 1, 1], [*A, 0.0, *B])
     assert (output["reward_score"], output["num_turns"]) == (1.0, 4)

@@ -41,7 +41,7 @@ def _in_running_order(forest: Forest) -> list[Call]:
         if not (finished := call.fields.get("created_at")):
             return forest.calls
         times[call] = max(finished, times[forest.parent.get(call)])  # clocks differ between servers
-    return sorted(forest.calls, key=times.__getitem__)
+    return sorted(forest.calls, key=lambda call: times[call])
 
 
 class Marks:

@@ -60,9 +60,11 @@ class Linker:
                 for span in spans:
                     prefixes.append(numbers.setdefault((prefixes[-1], span), len(numbers) + 1))
                 self._media[call] = [span[0] for span in spans], prefixes
-        groups = defaultdict(list) if self._media else {0: calls}
-        for call in calls if self._media else ():
-            groups[self._media_within(call, call.length)].append(call)
+        groups = {0: calls}
+        if self._media:
+            groups = defaultdict(list)
+            for call in calls:
+                groups[self._media_within(call, call.length)].append(call)
         self._endings = {media: _Endings(group) for media, group in groups.items()}
 
     def prompt_of(self, call: Call) -> Hashable:
@@ -120,7 +122,8 @@ def link(calls: list[Call], empty: list[Call], captured: dict[str, Call]) -> For
             if parent := linker.stated_parent(call):
                 forest.parent[call] = parent
                 continue
-            forest.link_failures += stated in captured  # an absent one masks the rollout instead
+            if stated in captured:  # an absent one masks the rollout instead
+                forest.link_failures += 1
         parents = linker.inferred_parents(call)
         if len(parents) == 1:
             forest.parent[call] = parents[0]

@@ -60,7 +60,7 @@ def gaps(ledger: Ledger, facts: Facts) -> list[MaskReason]:
         reasons.append(reason("conflicting_capture", conflicts))
     if lost := ledger.notes["lost"]:
         why = min((note.fields["reason"] for note in lost.values() if note.fields.get("reason")), default=None)
-        reasons.append(reason("call_lost", filter(None, lost), why and f"{_DETAILS['call_lost']}: {why}"))
+        reasons.append(reason("call_lost", filter(None, lost), f"{_DETAILS['call_lost']}: {why}" if why else None))
     if ledger.refusals and (refusals := ledger.open_refusals()):
         detail = f"a record was refused and never resent: {refusals[0].fields['detail']}"
         reasons.append(reason("call_refused", (note.id for note in refusals if note.id), detail))

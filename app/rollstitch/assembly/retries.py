@@ -28,9 +28,10 @@ def resolve_retries(forest: Forest, empty: list[Call], terminal: Call | None) ->
     evidence = _Evidence(forest, terminal)
     # Shorter prompts come first, so a parent's fate is settled before its children are looked at.
     for group in replies.values():
-        for call in group if dropped else ():
-            if (parent := forest.parent.get(call)) in dropped:
-                dropped[call] = dropped[parent]
+        if dropped:
+            for call in group:
+                if (parent := forest.parent.get(call)) in dropped:
+                    dropped[call] = dropped[parent]
         if len(group) > 1:
             rivals = [call for call in group if call.generated and call not in dropped]
             kept = evidence.choose(rivals, group)

@@ -1,7 +1,5 @@
 """`rollstitch chat`: the functions behind `/v1/chat`, run here on files. Only `rollout-examples` needs a server."""
 
-from __future__ import annotations
-
 import gc
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,24 +7,43 @@ from typing import Annotated
 
 import typer
 
-from rollstitch.cli.connection import DEFAULT_RUN, DEFAULT_URL, Run, Url, connected, explained
-from rollstitch.cli.terminal import fail
+from rollstitch.chat.files import ConversationFiles, pack_summary, rollout_summary
+from rollstitch.chat.prepare import prepare as write_pack
+from rollstitch.chat.render import END, START, Renderer
+from rollstitch.chat.requests import Prefix, Preparation, Rendering
+from rollstitch.chat.tokens import ExampleEncoder
+from rollstitch.cli.connection import (
+    DEFAULT_RUN,
+    DEFAULT_URL,
+    OnlyGroup,
+    OnlyTask,
+    Run,
+    Since,
+    Until,
+    Url,
+    connected,
+    explained,
+)
+from rollstitch.cli.output import STDOUT, Output, whole_output
+from rollstitch.cli.terminal import command_group, fail
+from rollstitch.features import FEATURES
+from rollstitch.records.validation import validated
+from rollstitch.text.tokenizer import TextEncoder, Tokenizer
+from rollstitch.wire import encoding
 
-chat = typer.Typer(help="Turn conversations and rollouts into training examples.", no_args_is_help=True)
+commands = command_group(FEATURES["chat"])
 
 Files = Annotated[list[Path], typer.Argument(metavar="FILE...", help="JSON Lines, plain or gzip; `-` for stdin.")]
-Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write; `-` for stdout.")]
 Keep = Annotated[int, typer.Option(help="How many messages stay in view.")]
 DefaultSystem = Annotated[str | None, typer.Option(help="The system prompt of a conversation that has none.")]
 ControlText = Annotated[str, typer.Option(help="`escape` or `keep` text that spells a control token, in text outputs.")]
 TokenizerName = Annotated[str | None, typer.Option(help="A tokenizer.json, its folder or a Hub model.")]
 Fraction = Annotated[float, typer.Option(help="The share that is held out.")]
 Seed = Annotated[int, typer.Option(help="Fixes every random choice.")]
-STDOUT = Path("-")
 _ALLOCATIONS_A_COLLECTION = 200_000  # a batch holds many lists and no cycle, so collecting it is wasted
 
 
-@chat.command()
+@commands.command()
 def examples(
     files: Files,
     output: Output = STDOUT,
@@ -35,21 +52,14 @@ def examples(
     control_text: ControlText = "escape",
 ) -> None:
     """Write an example for each assistant turn, as JSON Lines."""
-    from rollstitch.chat.files import Reading
-    from rollstitch.chat.render import Renderer
-    from rollstitch.chat.requests import Rendering
-    from rollstitch.cli.output import whole_output
-    from rollstitch.records.validation import validated
-    from rollstitch.wire import encoding
-
     flags = {"keep_messages": keep_messages, "default_system": default_system, "control_text": control_text}
     with explained(), whole_output(output, files) as stream, ExitStack() as cleanup:
         renderer = Renderer(validated(Rendering, flags))
-        for conversation in Reading(files, cleanup):
+        for conversation in ConversationFiles(files, cleanup):
             stream.writelines(encoding.dumps(example, encoding.NDJSON) for example in renderer.examples(conversation))
 
 
-@chat.command()
+@commands.command()
 def prefix(
     files: Files,
     output: Output = STDOUT,
@@ -60,15 +70,6 @@ def prefix(
     control_text: ControlText = "escape",
 ) -> None:
     """Write the prompt for each conversation's next turn, as JSON Lines. A tokenizer adds its token ids."""
-    from rollstitch.chat.files import Reading
-    from rollstitch.chat.render import END, START, Renderer
-    from rollstitch.chat.requests import Prefix, Rendering
-    from rollstitch.chat.tokens import ExampleEncoder
-    from rollstitch.cli.output import whole_output
-    from rollstitch.records.validation import validated
-    from rollstitch.text.tokenizer import TextEncoder, Tokenizer
-    from rollstitch.wire import encoding
-
     if raw and tokenizer:
         fail("--raw writes text alone; leave it or --tokenizer out")
     flags = {"keep_messages": keep_messages, "default_system": default_system, "control_text": control_text}
@@ -77,14 +78,14 @@ def prefix(
         renderer, encoder = Renderer(rendering), None
         if tokenizer:
             encoder = ExampleEncoder(TextEncoder.of_trained(Tokenizer.load(tokenizer), [START, END]), rendering, 2**31)
-        for index, conversation in enumerate(Reading(files, cleanup)):
+        for index, conversation in enumerate(ConversationFiles(files, cleanup)):
             if raw and index:
                 fail("--raw takes one conversation, and there are more; leave it out to get a line for each")
             found = Prefix(renderer.prefix(conversation), encoder.prefix(conversation) if encoder else None)
             stream.write(found.prefix.encode() if raw else encoding.dumps(found, encoding.NDJSON))
 
 
-@chat.command()
+@commands.command()
 def prepare(
     files: Files,
     output: Annotated[Path, typer.Option("--output", "-o", help="The pack's folder.")],
@@ -105,12 +106,6 @@ def prepare(
     control_text: ControlText = "escape",
 ) -> None:
     """Cap, split by document, tokenize and write a pack, then print its report."""
-    from rollstitch.chat.files import Reading, pack_summary
-    from rollstitch.chat.prepare import prepare as write_pack
-    from rollstitch.chat.requests import Preparation
-    from rollstitch.records.validation import validated
-    from rollstitch.text.tokenizer import Tokenizer
-
     flags = {
         "layout": layout,
         "caps": _caps(cap or []),
@@ -126,32 +121,28 @@ def prepare(
     with explained(), ExitStack() as cleanup:
         preparation = validated(Preparation, flags)
         loaded = Tokenizer.load(tokenizer) if tokenizer and layout != "jsonl" else None
-        reading = Reading(files, cleanup)
+        reading = ConversationFiles(files, cleanup)
         gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
         report = write_pack(reading, output, preparation, loaded, reading.show_writing)
     typer.echo(pack_summary(report))
 
 
-@chat.command()
+@commands.command()
 def rollout_examples(
     output: Output = STDOUT,
     min_reward: Annotated[float | None, typer.Option(help="Leave out rollouts that earned less.")] = None,
     best_of_group: Annotated[bool, typer.Option("--best-of-group", help="Keep each group's best rollout.")] = False,
     text: Annotated[bool | None, typer.Option(help="Add text. By default, if the server has a tokenizer.")] = None,
-    group_id: Annotated[str | None, typer.Option(help="Only this group.")] = None,
-    task_id: Annotated[str | None, typer.Option(help="Only this task.")] = None,
-    since: Annotated[float | None, typer.Option(help="Only rollouts opened since, in epoch seconds.")] = None,
-    until: Annotated[float | None, typer.Option(help="Only rollouts opened until then.")] = None,
+    group_id: OnlyGroup = None,
+    task_id: OnlyTask = None,
+    since: Since = None,
+    until: Until = None,
     validation_fraction: Fraction = 0.02,
     seed: Seed = 1337,
     url: Url = DEFAULT_URL,
     run: Run = DEFAULT_RUN,
 ) -> None:
     """Write an example for each trained turn of a run's sealed rollouts, as JSON Lines. The report goes to stderr."""
-    from rollstitch.chat.files import rollout_summary
-    from rollstitch.cli.output import whole_output
-    from rollstitch.wire import encoding
-
     with connected(url, run) as client, whole_output(output, []) as stream:
         reply = client.rollout_examples(
             lambda example: stream.write(encoding.dumps(example, encoding.NDJSON)),

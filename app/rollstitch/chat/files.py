@@ -16,7 +16,7 @@ _BYTES_A_REDRAW = 2**18
 _TOO_LARGE = "too large to read at once; write one conversation a line, as `jq -c '.[]'` does for a list"
 
 
-class Reading:
+class ConversationFiles:
     """The conversations in some files, with a progress bar."""
 
     def __init__(self, paths: list[Path], cleanup: ExitStack) -> None:

@@ -1,11 +1,11 @@
 """A pack's folder appears whole or not at all, and replaces nothing but an earlier pack of its layout."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rollstitch.atomic import replacing
 from rollstitch.chat.requests import SPLITS
 from rollstitch.errors import Invalid
 from rollstitch.wire.parsing import parse_json
@@ -28,22 +28,10 @@ def metadata_of(folder: Path) -> dict[str, Any] | None:
 def new_pack(folder: Path, layout: str) -> Iterator[Path]:
     """An empty folder to fill, which takes the place of ``folder`` if the block ends well."""
     _require_replaceable(folder, layout)
-    target = folder.resolve()
-    # On the same file system, for the rename. Missing parents are made only once there is a pack to put in them.
-    nearest = next(parent for parent in target.parents if parent.exists())
-    with tempfile.TemporaryDirectory(prefix=f".{target.name[:40]}-", dir=nearest) as scratch:
-        fresh, earlier = Path(scratch, "new"), Path(scratch, "earlier")
+    with replacing(folder) as fresh:
         fresh.mkdir()
         yield fresh
         _require_replaceable(folder, layout)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            if target.exists():
-                target.rename(earlier)
-            fresh.rename(target)
-        finally:
-            if earlier.exists() and not target.exists():
-                earlier.rename(target)
 
 
 def _require_replaceable(folder: Path, layout: str) -> None:

@@ -16,10 +16,10 @@ FACT_SEPARATOR = "; "
 _LINE_BREAK = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 _CONTROL_SPELLING = re.compile(r"<(?=\|[^\s<>|]+\|>)")
 
-View = tuple[int, int, str]  # the window's first turn; the turn after its last; what the ledger gains since the last
+Window = tuple[int, int, str]  # the window's first turn; the turn after its last; what the ledger gains since the last
 
 
-def views(conversation: Conversation, turns: Iterable[int], keep_messages: int) -> list[View]:
+def views(conversation: Conversation, turns: Iterable[int], keep_messages: int) -> list[Window]:
     """``turns`` ascend. Each note is read once, when its turn leaves the window."""
     found = []
     known: set[str] = {""}

@@ -9,7 +9,7 @@ from rollstitch.records.fields import Label, Natural, StrictModel
 from rollstitch.wire.arrays import Int32Array
 
 Split = Literal["train", "validation"]
-Layout = Literal["adaptive", "plain", "jsonl"]
+PackLayout = Literal["adaptive", "plain", "jsonl"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
 Positive = Annotated[int, Field(ge=1, le=2**24)]
 Unicode = Annotated[str, Field(min_length=0)]  # any constraint makes pydantic refuse a flag's undecodable bytes
@@ -20,7 +20,7 @@ _TURN = {
     "properties": {"role": _TEXT, "content": _TEXT, "thinking": {"type": "array", "items": _TEXT}},
     "required": ["role", "content"],
 }
-_ROW = {
+_CONVERSATION = {
     "description": "A conversation. OpenAI's `messages` or ShareGPT's `conversations` may stand in for `turns`.",
     "type": "object",
     "properties": {
@@ -28,7 +28,7 @@ _ROW = {
         **dict.fromkeys(("system", "reference", "source", "source_id"), _TEXT),
     },
 }
-Row = Annotated[Any, WithJsonSchema(_ROW)]  # `read_conversation` checks it
+SentConversation = Annotated[Any, WithJsonSchema(_CONVERSATION)]  # `read_conversation` checks it
 
 
 class Rendering(StrictModel):
@@ -38,11 +38,11 @@ class Rendering(StrictModel):
 
 
 class ExamplesRequest(Rendering):
-    conversations: list[Row]
+    conversations: list[SentConversation]
 
 
 class PrefixRequest(Rendering):
-    conversation: Row
+    conversation: SentConversation
     token_ids: bool = False
 
 
@@ -53,7 +53,7 @@ class Splitting(StrictModel):
 
 class Preparation(Rendering, Splitting):
     caps: dict[str, Natural] = Field(default={})
-    layout: Layout = "adaptive"
+    layout: PackLayout = "adaptive"
     seq_len: Positive = 2048
     sizes: Annotated[list[Positive], Field(min_length=1, max_length=64)] = Field(default=[32, 64, 128])
     max_slots: Natural = 40

@@ -40,10 +40,11 @@ def leave_out(report: RolloutReport, cause: str) -> None:
 def choose(
     candidates: Iterable[Candidate], request: RolloutExamplesRequest, report: RolloutReport
 ) -> list[tuple[Candidate, Split]]:
-    eligible = _eligible(candidates, request, report)
+    eligible: Iterable[Candidate] = _eligible(candidates, request, report)
+    if request.best_of_group:  # a retired rollout still competes, so that a worse one never passes for the best
+        eligible = _best(eligible, report)
     chosen = []
-    # A retired rollout still competes, so that a worse one never passes for its group's best.
-    for candidate in _best(eligible, report) if request.best_of_group else eligible:
+    for candidate in eligible:
         if candidate.state == "retired":
             leave_out(report, "retired")
         else:

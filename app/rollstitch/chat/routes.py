@@ -1,10 +1,11 @@
 """The chat routes. They read nothing but the request and the store, and use only the operator's tokenizer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 
+from rollstitch.apart import Asked, reply_apart
 from rollstitch.chat.conversation import read_at, read_conversations
 from rollstitch.chat.render import END, START, Renderer
 from rollstitch.chat.requests import (
@@ -29,45 +30,67 @@ from rollstitch.wire import encoding
 from rollstitch.wire.encoding import Chunk, LazyList, LazyMap, ListInPieces
 
 routes = Routes(is_side_work=True)
+Answer = Callable[[Asked], Iterator[Chunk]]
 MOST_CHARACTERS = 2**28
+_SMALL_BODY_BYTES = 2**18
+_GROWTH = 16  # about how many times its bytes a body takes once it is parsed and rendered
 
 
 @routes.add("POST", "/v1/chat/examples", READ, body=ExamplesRequest, reply=Examples)
 async def chat_examples(exchange: Exchange) -> None:
     """An example for each assistant turn: a ledger of notes stands in for the messages that have left the window."""
-    request = await exchange.document(ExamplesRequest)
+    await _reply(exchange, _examples)
 
-    def examples() -> Iterator[Chunk]:
-        renderer, conversations = Renderer(request), list(read_conversations(request.conversations))
-        if (size := sum(map(renderer.problem_characters, conversations))) > MOST_CHARACTERS:
-            detail = (
-                f"the problems would hold about {size} characters, past the limit of {MOST_CHARACTERS}; "
-                "send fewer conversations, lower keep_messages, or use rollstitch chat examples"
-            )
-            raise TooLarge("too_large", detail)
-        count = sum(len(conversation.taught) for conversation in conversations)
-        found = LazyList(count, chain.from_iterable(map(renderer.examples, conversations)))
-        yield from encoding.chunks(LazyMap(examples=found), exchange.reply_type)
 
-    await exchange.write(examples())
+def _examples(asked: Asked) -> Iterator[Chunk]:
+    request = asked.document(ExamplesRequest)
+    renderer, conversations = Renderer(request), list(read_conversations(request.conversations))
+    if (size := sum(map(renderer.problem_characters, conversations))) > MOST_CHARACTERS:
+        detail = (
+            f"the problems would hold about {size} characters, past the limit of {MOST_CHARACTERS}; "
+            "send fewer conversations, lower keep_messages, or use rollstitch chat examples"
+        )
+        raise TooLarge("too_large", detail)
+    count = sum(len(conversation.taught) for conversation in conversations)
+    found = LazyList(count, chain.from_iterable(map(renderer.examples, conversations)))
+    yield from encoding.chunks(LazyMap(examples=found), asked.reply_type)
 
 
 @routes.add("POST", "/v1/chat/prefix", READ, body=PrefixRequest, reply=Prefix)
 async def chat_prefix(exchange: Exchange) -> None:
     """The prompt for the conversation's next turn, exactly as an example of that turn would have it."""
-    request = await exchange.document(PrefixRequest)
+    tokenizer = exchange.state.tokenizer
+    await _reply(
+        exchange, partial(_prefix, tokenizer.source if tokenizer else None, exchange.settings.max_context_tokens)
+    )
 
-    def prefix() -> Prefix:
-        conversation = read_at("conversation", request.conversation)
-        text = Renderer(request).prefix(conversation)
-        if not request.token_ids:
-            return Prefix(text)
-        if len(text) > (longest := exchange.settings.max_context_tokens):
+
+def _prefix(tokenizer_source: str | None, longest: int, asked: Asked) -> Iterator[Chunk]:
+    request = asked.document(PrefixRequest)
+    conversation = read_at("conversation", request.conversation)
+    prefix = Prefix(Renderer(request).prefix(conversation))
+    if request.token_ids:
+        if len(prefix.prefix) > longest:
             raise TooLarge("too_large", f"the prefix has over {longest} characters to tokenize; lower keep_messages")
-        encoder = _text_encoder(_tokenizer(exchange, "token_ids"))
-        return Prefix(text, ExampleEncoder(encoder, request, longest).prefix(conversation))
+        if tokenizer_source is None:
+            raise _no_tokenizer("token_ids")
+        prefix.token_ids = ExampleEncoder(_text_encoder(tokenizer_source), request, longest).prefix(conversation)
+    yield encoding.dumps(prefix, asked.reply_type)
 
-    await exchange.reply_with(prefix)
+
+async def _reply(exchange: Exchange, answer: Answer) -> None:
+    """A small request, as at inference, is answered in a thread, which is sooner."""
+    asked = await Asked.of(exchange)
+    if len(asked.body) > _SMALL_BODY_BYTES:
+        return await reply_apart(exchange, partial(_whole, answer), lambda: asked)
+    exchange.end_if_caller_leaves()
+    await exchange.share.room()
+    exchange.share.add_reply(_GROWTH * len(asked.body))
+    return await exchange.write(answer(asked))
+
+
+def _whole(answer: Answer, asked: Asked) -> bytes:
+    return b"".join(answer(asked))
 
 
 @routes.add(
@@ -79,8 +102,10 @@ async def rollout_examples(exchange: Exchange) -> None:
     In msgpack and NDJSON the reply is a stream of examples that ends with `{report}`.
     """
     request = await exchange.document(RolloutExamplesRequest)
-    wants_text = exchange.state.tokenizer is not None if request.text is None else request.text
-    decode = _tokenizer(exchange, "text").decode if wants_text else None
+    tokenizer = exchange.state.tokenizer
+    if request.text and tokenizer is None:
+        raise _no_tokenizer("text")
+    decode = tokenizer.decode if tokenizer and request.text is not False else None
     report, media_type = RolloutReport(), exchange.reply_type
     listed = ListInPieces("examples", 0, media_type)
 
@@ -97,12 +122,10 @@ async def rollout_examples(exchange: Exchange) -> None:
     exchange.reply_encoded(listed.end(report=report) if is_json else encoding.dumps({"report": report}, media_type))
 
 
-def _tokenizer(exchange: Exchange, field: str) -> Tokenizer:
-    if exchange.state.tokenizer is None:
-        raise Invalid("tokenizer_needed", f"{field} needs a tokenizer; start the server with --tokenizer")
-    return exchange.state.tokenizer
+def _no_tokenizer(field: str) -> Invalid:
+    return Invalid("tokenizer_needed", f"{field} needs a tokenizer; start the server with --tokenizer")
 
 
 @lru_cache(maxsize=1)
-def _text_encoder(tokenizer: Tokenizer) -> TextEncoder:
-    return TextEncoder.of_trained(tokenizer, [START, END])
+def _text_encoder(tokenizer_source: str) -> TextEncoder:
+    return TextEncoder.of_trained(Tokenizer(tokenizer_source), [START, END])

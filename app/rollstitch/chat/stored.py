@@ -40,8 +40,9 @@ async def examples_by_rollout(
         else:
             yield _examples(delivery, split, decode, report)
             report.used += 1
-            report.tasks[split] += candidate.task not in tasks
-            tasks.add(candidate.task)
+            if candidate.task not in tasks:
+                report.tasks[split] += 1
+                tasks.add(candidate.task)
         share.add_reply(-delivery.size)
 
 

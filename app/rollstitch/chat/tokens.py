@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 
 from rollstitch.chat.conversation import Conversation, checked_system
-from rollstitch.chat.render import END, FACT_SEPARATOR, OPENER, START, View, ledger_head, system_of, views
+from rollstitch.chat.render import END, FACT_SEPARATOR, OPENER, START, Window, ledger_head, system_of, views
 from rollstitch.chat.requests import Rendering
 from rollstitch.errors import Invalid
 from rollstitch.text.tokenizer import TextEncoder
@@ -27,7 +27,7 @@ class Plan:
     """``texts`` are to be encoded, and are then taken back in the same order."""
 
     conversations: Sequence[Conversation]
-    views: list[list[View]]
+    views: list[list[Window]]
     texts: list[str]
 
 
@@ -95,7 +95,7 @@ class ExampleEncoder:
             yield self._examples(conversation, seen, pieces)
 
     def _examples(
-        self, conversation: Conversation, seen: list[View], pieces: Iterator[Ids | None]
+        self, conversation: Conversation, seen: list[Window], pieces: Iterator[Ids | None]
     ) -> Iterator[Encoded | str]:
         start, opener, joint = self._start, self._opener, self._close + self._start
         messages = list(islice(pieces, len(conversation.roles)))

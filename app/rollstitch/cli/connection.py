@@ -20,6 +20,10 @@ _PROMPT_MEMORY_MB = 32
 
 Url = Annotated[str, typer.Option("--url", envvar="ROLLSTITCH_URL", help="The server.")]
 Run = Annotated[str, typer.Option("--run", envvar="ROLLSTITCH_RUN", help="The run that the rollout ids belong to.")]
+OnlyTask = Annotated[str | None, typer.Option(help="Only this task.")]
+OnlyGroup = Annotated[str | None, typer.Option(help="Only this group.")]
+Since = Annotated[float | None, typer.Option(help="Only rollouts opened since, in epoch seconds.")]
+Until = Annotated[float | None, typer.Option(help="Only rollouts opened until then.")]
 
 
 @contextmanager

@@ -11,7 +11,7 @@ _PARTS = ("jsonl", "intents", "incomplete", "state.json", "lock")
 
 
 @dataclass(frozen=True, slots=True)
-class Rollout:
+class RolloutFiles:
     """The files named `<rollout id>.tokens.<part>` in one folder. Any of them may be absent."""
 
     folder: Path
@@ -25,20 +25,20 @@ class Rollout:
         return self.part("jsonl")
 
 
-def rollout_of(path: Path) -> Rollout | None:
+def rollout_of(path: Path) -> RolloutFiles | None:
     rollout_id, _, part = path.name.rpartition(".tokens.")
-    return Rollout(path.parent, rollout_id) if rollout_id and part in _PARTS else None
+    return RolloutFiles(path.parent, rollout_id) if rollout_id and part in _PARTS else None
 
 
-def rollouts_in(folder: Path) -> list[Rollout]:
+def rollouts_in(folder: Path) -> list[RolloutFiles]:
     return [rollout for path in sorted(folder.iterdir()) if (rollout := rollout_of(path))]
 
 
-def lost(rollout: Rollout, reason: str, call_id: str = "") -> dict[str, Any]:
+def lost(rollout: RolloutFiles, reason: str, call_id: str = "") -> dict[str, Any]:
     return {"kind": "lost", "rollout_id": rollout.rollout_id, "model_call_id": call_id, "reason": reason}
 
 
-def events(rollout: Rollout) -> Iterator[tuple[str, dict[str, Any]]]:
+def events(rollout: RolloutFiles) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each event with its place."""
     marked = False
     for place, call_id in _call_ids(rollout.part("incomplete")):
@@ -58,7 +58,7 @@ def _call_ids(path: Path) -> Iterator[tuple[str, str]]:
             yield from ((f"{path}:{number}", line.strip()) for number, line in enumerate(lines, start=1))
 
 
-def _fault_in_state(rollout: Rollout) -> str | None:
+def _fault_in_state(rollout: RolloutFiles) -> str | None:
     path = rollout.part("state.json")
     state = parse_json(path.read_bytes()) if path.exists() else {}
     if not isinstance(state, dict):

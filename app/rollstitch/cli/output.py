@@ -6,14 +6,20 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Annotated
 
+import typer
+
+from rollstitch.atomic import replacing
 from rollstitch.cli.terminal import fail
+
+STDOUT = Path("-")
+Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write; `-` for stdout.")]
 
 
 @contextmanager
 def whole_output(path: Path, inputs: list[Path]) -> Iterator[IO[bytes]]:
-    is_stdout = path == Path("-")
+    is_stdout = path == STDOUT
     if is_stdout or (path.exists() and not path.is_file()):  # a pipe or a device cannot be renamed over
         with ExitStack() as cleanup:
             target = sys.stdout.buffer if is_stdout else cleanup.enter_context(path.open("wb"))
@@ -26,7 +32,5 @@ def whole_output(path: Path, inputs: list[Path]) -> Iterator[IO[bytes]]:
         fail(f"{path} is both read and written; name another --output")
     if not path.parent.is_dir():
         fail(f"{path.parent} is not a folder; create it first")
-    with tempfile.TemporaryDirectory(prefix=".rollstitch-", dir=path.resolve().parent) as scratch:
-        with (fresh := Path(scratch, "new")).open("wb") as stream:
-            yield stream
-        fresh.replace(path.resolve())
+    with replacing(path) as fresh, fresh.open("wb") as stream:
+        yield stream

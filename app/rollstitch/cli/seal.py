@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated, Any
@@ -11,13 +10,12 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 import typer
 
 from rollstitch.cli.connection import DEFAULT_RUN, DEFAULT_URL, Run, Url, connected
+from rollstitch.cli.output import STDOUT, whole_output
 from rollstitch.cli.terminal import fail
 from rollstitch.cli.verdict import print_verdict
 
 if TYPE_CHECKING:
     from rollstitch import Trajectory
-
-STDOUT = Path("-")
 
 
 def _fact(description: str, metavar: str | None = None) -> Any:
@@ -77,13 +75,11 @@ def seal(
     request: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     with connected(url, run) as client, ExitStack() as cleanup:
         validated(SealRequest, request | {"format": form})
-        stream = sys.stdout.buffer if output == STDOUT else None
+        stream = cleanup.enter_context(whole_output(output, [])) if output else None
         for rollout_id in dict.fromkeys(rollout_ids):
             trajectory = client.seal(rollout_id, **request)
             print_verdict(trajectory, err=output == STDOUT)
-            if output is not None:
-                # Opened late, so that a refused seal leaves an earlier file as it was.
-                stream = stream or cleanup.enter_context(output.open("wb"))
+            if stream:
                 _write(trajectory, form, stream)
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args, get_origin
 
 import typer
 
-from rollstitch.cli.terminal import fail
+from rollstitch.cli.terminal import command_group, fail
 
 if TYPE_CHECKING:
     from pydantic.fields import FieldInfo
@@ -32,8 +32,8 @@ def run_with_settings(context: typer.Context, model: type[Model], run: Callable[
             fail(error.detail)
 
     parameters = [_parameter(name, field) for name, field in model.model_fields.items()]
-    vars(start)["__signature__"] = inspect.Signature(parameters)
-    command = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+    start.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command = command_group()
     command.command(help=f"{context.command.help} A flag wins over its variable.")(start)
     command(context.args, prog_name=context.command_path)
 
@@ -59,10 +59,10 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kinds = (field.annotation, *get_args(field.annotation))
     repeats = any(get_origin(kind) in (list, tuple, set, frozenset) for kind in kinds)
     default = None if field.is_required() else field.get_default(call_default_factory=True)
-    notes = ["Repeatable."] * repeats + [f"`{_variable(name)}`"]
+    note = " Repeatable." if repeats else ""
     option = typer.Option(
         f"{_flag(name)}/--no-{_flag(name)[2:]}" if bool in kinds else _flag(name),
-        help=" ".join([field.description or "", *notes]),
+        help=f"{field.description or ''}{note} `{_variable(name)}`",
         metavar=None if bool in kinds else next((METAVARS[kind] for kind in kinds if kind in METAVARS), "TEXT"),
         show_default=False if default in (None, "", [], ()) else str(default),
     )

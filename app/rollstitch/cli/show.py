@@ -42,13 +42,16 @@ def show(
         if call.prompt_tokens is not None and call.generated_tokens is not None
     }
     rows = tree.rows(record.calls)
-    for row in rows if every_call else tree.folded(rows):
+    listed_breaks = record.breaks
+    if not every_call:
+        rows, listed_breaks = tree.folded(rows), listed_breaks[:_MOST_BREAKS]
+    for row in rows:
         disposition = typer.style(row.disposition, fg=_COLOURS.get(row.disposition, "yellow"))
         typer.echo(f"{row.guide}{printable(row.label)}  {disposition}{sizes.get(row.label, '')}")
-    for found in record.breaks[: None if every_call else _MOST_BREAKS]:
+    for found in listed_breaks:
         typer.echo(printable(f"break: {breaks.headline(found)}"))
         for side in breaks.sides(found):
             typer.echo(f"  {printable(side)}")
-    if not every_call and len(record.breaks) > _MOST_BREAKS:
-        typer.echo(f"and {len(record.breaks) - _MOST_BREAKS:,} more breaks; --all lists them")
+    if unlisted := len(record.breaks) - len(listed_breaks):
+        typer.echo(f"and {unlisted:,} more breaks; --all lists them")
     print_verdict(record, with_breaks=False)

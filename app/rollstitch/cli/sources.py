@@ -6,7 +6,6 @@ Every path is checked before the first record is read: part of a rollout could p
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ class Source:
 
 def open_sources(paths: list[Path], cleanup: ExitStack) -> list[Source]:
     sources = []
-    gym_rollouts: dict[gym.Rollout, None] = {}  # an ordered set: `folder/*` names each rollout several times
+    gym_rollouts: dict[gym.RolloutFiles, None] = {}  # an ordered set: `folder/*` names each rollout several times
     for path in paths:
         if path != STDIN and path.is_dir():
             if not (found := gym.rollouts_in(path)):
@@ -47,7 +46,7 @@ def open_sources(paths: list[Path], cleanup: ExitStack) -> list[Source]:
 
 
 def _source(lines: Lines) -> Source:
-    return Source(starmap(_line, lines.values), lines.size)
+    return Source((_line(*value) for value in lines.values), lines.size)
 
 
 def _line(place: str, value: Any, size: int) -> Line:
@@ -59,7 +58,7 @@ def _line(place: str, value: Any, size: int) -> Line:
     return Line(place, {"unreadable_line": True, **kind, **ids}, size, f"{bad.detail} ({bad.code})")
 
 
-def _gym_rollout(rollout: gym.Rollout) -> Source:
+def _gym_rollout(rollout: gym.RolloutFiles) -> Source:
     captures = _source(file_lines(rollout.captures)) if rollout.captures.exists() else Source(iter(()), 0)
 
     def lines() -> Iterator[Line]:

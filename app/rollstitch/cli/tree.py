@@ -16,18 +16,18 @@ _LONGEST_UNFOLDED = 20
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class DrawnCall:
     guide: str
     label: str
     disposition: str
 
 
-def rows(calls: Sequence[CallOutcome]) -> Iterator[Row]:
+def rows(calls: Sequence[CallOutcome]) -> Iterator[DrawnCall]:
     children = _children_main_line_last(calls)
     pending = [(root, "", "○ ") for root in children[None]]
     while pending:
         call, margin, guide = pending.pop()
-        yield Row(guide, call.model_call_id, call.disposition)
+        yield DrawnCall(guide, call.model_call_id, call.disposition)
         if following := children[call.model_call_id]:
             *branches, main = following
             pending.append((main, margin, margin + "● "))
@@ -51,11 +51,11 @@ def _children_main_line_last(calls: Sequence[CallOutcome]) -> dict[str | None, l
     return children
 
 
-def folded(drawn: Iterator[Row]) -> Iterator[Row]:
+def folded(drawn: Iterator[DrawnCall]) -> Iterator[DrawnCall]:
     """Replaces the middle of a long unbranched stretch with a count."""
     for (guide, disposition), alike in groupby(drawn, key=lambda row: (row.guide, row.disposition)):
         stretch = list(alike)
         if len(stretch) > _LONGEST_UNFOLDED:
             count = f"{len(stretch) - 2 * _KEPT_AT_EACH_END:,} more calls"
-            stretch[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END] = [Row(guide[:-2] + "⋮ ", count, disposition)]
+            stretch[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END] = [DrawnCall(guide[:-2] + "⋮ ", count, disposition)]
         yield from stretch

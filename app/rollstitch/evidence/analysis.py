@@ -110,7 +110,8 @@ def _by_scene(grains: Grains) -> tuple[FamilyByScene, AllStepsByScene]:
     scene, state, gain = rollout_scene[counts(calls.rollout)], counts(calls.state), numbers(calls.gain)
     trained, failed = among(calls.disposition, ["trained"]), among(calls.disposition, ["missing", "cancelled"])
     families = sorted(set(calls.family))
-    family = counts(list(map({name: code for code, name in enumerate(families)}.__getitem__, calls.family)))
+    codes = {name: code for code, name in enumerate(families)}
+    family = counts([codes[name] for name in calls.family])
     pairs, pair = np.unique(scene * len(families) + family, return_inverse=True)
     pair_scene, pair_family = np.divmod(pairs, max(len(families), 1))
 
@@ -143,7 +144,7 @@ def _by_scene(grains: Grains) -> tuple[FamilyByScene, AllStepsByScene]:
         _tally(state_scene[(winner >= 0) & ~is_alone], n_scenes),
         np.where(is_covered, mean_best, np.nan),
     )
-    names = tuple(map(families.__getitem__, pair_family.tolist()))
+    names = tuple(families[code] for code in pair_family.tolist())
     family_table = FamilyByScene(column_of(pair_scene), names, *map(column_of, by_family))
     return family_table, AllStepsByScene(*map(column_of, by_scene))
 

@@ -1,41 +1,54 @@
 """`rollstitch evidence`: the functions behind `/v1/evidence`, run here on files. Only `extract` needs a server."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from rollstitch.cli.connection import DEFAULT_RUN, DEFAULT_URL, Run, Url, connected, explained
-from rollstitch.cli.terminal import counted, fail, printable
+from rollstitch import evidence
+from rollstitch.cli.connection import (
+    DEFAULT_RUN,
+    DEFAULT_URL,
+    OnlyGroup,
+    OnlyTask,
+    Run,
+    Since,
+    Until,
+    Url,
+    connected,
+    explained,
+)
+from rollstitch.cli.lines import STDIN, open_lines
+from rollstitch.cli.output import STDOUT, Output, whole_output
+from rollstitch.cli.terminal import command_group, counted, fail, printable
+from rollstitch.errors import Invalid
+from rollstitch.evidence import Evidence
+from rollstitch.evidence.enrichment import JOINS, enrich_placed
+from rollstitch.features import FEATURES
+from rollstitch.wire import encoding
+from rollstitch.wire.parsing import Unreadable
 
-if TYPE_CHECKING:
-    from rollstitch.evidence import Evidence
-
-evidence = typer.Typer(help="Say what a finished run generated, trained on and lost.", no_args_is_help=True)
+commands = command_group(FEATURES["evidence"])
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="An evidence document; `-` for stdin.")]
 Files = Annotated[list[Path], typer.Argument(metavar="FILE...", help="Evidence documents.")]
-Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write; `-` for stdout.")]
 Horizon = Annotated[int, typer.Option(help="How many steps the risk set covers.")]
-Rows = Annotated[Path | None, typer.Option(metavar="FILE", help="JSON Lines, a row on each.")]
-STANDARD = Path("-")
+RowsFile = Annotated[Path | None, typer.Option(metavar="FILE", help="JSON Lines, a row on each.")]
 
 
-@evidence.command()
+@commands.command()
 def extract(
     cohort_label: Annotated[str, typer.Option(help="Names this selection.")],
     stage: Annotated[str, typer.Option(help="The stage of training that it belongs to.")],
-    output: Output = STANDARD,
+    output: Output = STDOUT,
     store_label: Annotated[str | None, typer.Option(help="Stands in for the store's random id.")] = None,
-    task_id: Annotated[str | None, typer.Option(help="Only this task.")] = None,
-    group_id: Annotated[str | None, typer.Option(help="Only this group.")] = None,
-    since: Annotated[float | None, typer.Option(help="Only rollouts opened since, in epoch seconds.")] = None,
-    until: Annotated[float | None, typer.Option(help="Only rollouts opened until then.")] = None,
+    task_id: OnlyTask = None,
+    group_id: OnlyGroup = None,
+    since: Since = None,
+    until: Until = None,
     gain_key: Annotated[str | None, typer.Option(help="Take gains from this key of the calls' metadata.")] = None,
     leave_out_unsealed: Annotated[
         bool, typer.Option("--leave-out-unsealed", help="List unsealed rollouts instead of refusing them.")
@@ -63,7 +76,7 @@ def extract(
         _save(document, output, [])
 
 
-@evidence.command()
+@commands.command()
 def verify(files: Files) -> None:
     """Check each document's bytes, SHA-256, schema and references."""
     with explained():
@@ -71,31 +84,27 @@ def verify(files: Files) -> None:
             typer.echo(f"{printable(path)}: verified; {_summary(_load(path))}")
 
 
-@evidence.command()
-def combine(files: Files, output: Output = STANDARD) -> None:
+@commands.command()
+def combine(files: Files, output: Output = STDOUT) -> None:
     """Write one document from several, whatever their order."""
-    from rollstitch.evidence import combine
-
     with explained():
-        _save(combine(map(_load, files)), output, files)
+        _save(evidence.combine(map(_load, files)), output, files)
 
 
-@evidence.command()
+@commands.command()
 def enrich(
     file: File,
     analysis_provenance: Annotated[
         list[str], typer.Option(metavar="KEY=VALUE", help="Where the rows come from. Repeatable.")
     ],
-    output: Output = STANDARD,
-    root_rows: Rows = None,
-    model_states: Rows = None,
-    dispositions: Rows = None,
-    timings: Rows = None,
-    nominations: Rows = None,
+    output: Output = STDOUT,
+    root_rows: RowsFile = None,
+    model_states: RowsFile = None,
+    dispositions: RowsFile = None,
+    timings: RowsFile = None,
+    nominations: RowsFile = None,
 ) -> None:
     """Write the document with outside rows attached. A row that does not join is an error."""
-    from rollstitch.evidence.enrichment import JOINS, enrich_placed
-
     given = zip(JOINS, (root_rows, model_states, dispositions, timings, nominations), strict=True)
     paths = {kind: path for kind, path in given if path}
     provenance: dict[str, str] = {}
@@ -109,19 +118,15 @@ def enrich(
         _save(enrich_placed(_load(file), provenance, placed), output, [file, *paths.values()])
 
 
-@evidence.command()
-def tables(file: File, horizon: Horizon, output: Output = STANDARD) -> None:
+@commands.command()
+def tables(file: File, horizon: Horizon, output: Output = STDOUT) -> None:
     """Write family by scene, all steps by scene and the risk set, as JSON Lines that each name their table."""
-    from rollstitch.cli.output import whole_output
-    from rollstitch.evidence import tables
-    from rollstitch.wire import encoding
-
     with explained(), whole_output(output, [file]) as stream:
-        for name, table in tables(_load(file), horizon).items():
+        for name, table in evidence.tables(_load(file), horizon).items():
             stream.writelines(encoding.dumps({"table": name} | row, encoding.NDJSON) for row in table.rows())
 
 
-@evidence.command()
+@commands.command()
 def export(
     file: File,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
@@ -129,36 +134,26 @@ def export(
     horizon: Annotated[int | None, typer.Option(help="Also write the computed tables, to this many steps.")] = None,
 ) -> None:
     """Write a file for each table."""
-    from rollstitch.evidence import export
-
     with explained():
-        written = export(_load(file), output, format, horizon)
+        written = evidence.export(_load(file), output, format, horizon)
     typer.echo(f"{counted(len(written), 'table')} in {printable(output)}")
 
 
-@evidence.command()
-def report(file: File, horizon: Horizon, output: Output = STANDARD) -> None:
+@commands.command()
+def report(file: File, horizon: Horizon, output: Output = STDOUT) -> None:
     """Write one self-contained HTML page."""
-    from rollstitch.cli.output import whole_output
-    from rollstitch.evidence import report
-
     with explained(), whole_output(output, [file]) as stream:
-        stream.write(report(_load(file), horizon).encode())
+        stream.write(evidence.report(_load(file), horizon).encode())
 
 
 def _load(path: Path) -> Evidence:
-    from rollstitch.errors import Invalid
-    from rollstitch.evidence import Evidence
-
     try:
-        return Evidence.from_bytes(sys.stdin.buffer.read() if path == STANDARD else path.read_bytes())
+        return Evidence.from_bytes(sys.stdin.buffer.read() if path == STDIN else path.read_bytes())
     except Invalid as error:
         raise Invalid(error.code, f"{path}: {error.detail}") from None
 
 
 def _save(document: Evidence, output: Path, inputs: list[Path]) -> None:
-    from rollstitch.cli.output import whole_output
-
     with whole_output(output, inputs) as stream:
         stream.write(document.to_bytes())
     typer.echo(_summary(document), err=True)
@@ -175,9 +170,6 @@ def _summary(document: Evidence) -> str:
 
 
 def _rows(path: Path, cleanup: ExitStack) -> Iterator[tuple[str, Any]]:
-    from rollstitch.cli.lines import open_lines
-    from rollstitch.wire.parsing import Unreadable
-
     for place, value, _ in open_lines(path, cleanup).values:
         if isinstance(value, Unreadable):
             fail(f"{place}: {value.detail}")

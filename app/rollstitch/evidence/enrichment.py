@@ -17,7 +17,7 @@ from rollstitch.evidence.reading import scene_id
 from rollstitch.evidence.schema import MOST_CHARACTERS, QUALIFIERS, Grains, Stratum, from_cells, length, parts
 from rollstitch.records.validation import validated
 
-Key = tuple[Any, ...]
+JoinKey = tuple[Any, ...]
 Match = tuple[Any, Any, str | None]  # a target, the row that joins it, and the row's attributes as JSON
 Placed = Iterable[tuple[str, Any]]  # rows, each after the words that name it in an error
 
@@ -28,27 +28,27 @@ class _Join:
     table: type
     target: str  # what a row joins, for errors
     on: tuple[str, ...]
-    targets: Callable[[Grains], Iterable[tuple[Key, Any]]]  # each key, and the cell that refers to its target
+    targets: Callable[[Grains], Iterable[tuple[JoinKey, Any]]]  # each key, and the cell that refers to its target
     values: tuple[str, ...]  # the row's own cells
     distinct: tuple[str, ...] = ()  # what may tell apart two rows of one target
     spans_strata: bool = False
 
 
-def _chains_by_sample(tables: Grains) -> Iterable[tuple[Key, int]]:
+def _chains_by_sample(tables: Grains) -> Iterable[tuple[JoinKey, int]]:
     rollouts = tables.rollouts
     for row, at in enumerate(tables.chains.rollout):
         yield (rollouts.source_manifest[at], rollouts.sample_index[at], rollouts.sample_key[at]), row
 
 
-def _whole(_: Grains) -> Iterable[tuple[Key, None]]:
+def _whole(_: Grains) -> Iterable[tuple[JoinKey, None]]:
     return [((), None)]
 
 
-def _rollouts(tables: Grains) -> Iterable[tuple[Key, int | None]]:
+def _rollouts(tables: Grains) -> Iterable[tuple[JoinKey, int | None]]:
     return [((None,), None), *(((rollout_id,), row) for row, rollout_id in enumerate(tables.rollouts.rollout_id))]
 
 
-def _candidates(tables: Grains) -> Iterable[tuple[Key, int]]:
+def _candidates(tables: Grains) -> Iterable[tuple[JoinKey, int]]:
     for row, (at, call_id) in enumerate(zip(tables.candidates.rollout, tables.candidates.model_call_id, strict=True)):
         yield (tables.rollouts.rollout_id[at], call_id), row
 
@@ -101,20 +101,20 @@ def enrich_placed(evidence: Evidence, analysis_provenance: Any, placed: Mapping[
 
 def _join(join: _Join, strata: tuple[Stratum, ...], rows: Placed) -> dict[int, list[Match]]:
     """The matches in each stratum."""
-    index: dict[Key, dict[int, list[Any]]] = {}
+    index: dict[JoinKey, dict[int, list[Any]]] = {}
     for at, stratum in enumerate(strata):
         for key, target in join.targets(stratum.tables):
             index.setdefault(key, {}).setdefault(at, []).append(target)
 
     @cache
-    def strata_by(names: tuple[str, ...]) -> dict[Key, set[int]]:
+    def strata_by(names: tuple[str, ...]) -> dict[JoinKey, set[int]]:
         groups = defaultdict(set)
         for at, stratum in enumerate(strata):
             groups[tuple(getattr(stratum, name) for name in names)].add(at)
         return groups
 
     joined: dict[int, list[Match]] = defaultdict(list)
-    seen: dict[Key, str] = {}
+    seen: dict[JoinKey, str] = {}
     copied = 0
     for place, value in rows:
         try:

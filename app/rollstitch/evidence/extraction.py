@@ -53,12 +53,12 @@ def extract_stored(records: Iterable[Record], store_id: str, run: str, request: 
 
 def _grains(reading: Reading, unsealed: list[str]) -> schema.Grains:
     read = reading.rollouts
-    by_id = sorted(range(len(read["rollout_id"])), key=read["rollout_id"].__getitem__)
+    by_id = sorted(range(len(read["rollout_id"])), key=lambda row: read["rollout_id"][row])
     scenes = {scene_id: row for row, scene_id in enumerate(sorted(set(read["scene"])))}
-    read["scene"] = list(map(scenes.__getitem__, read["scene"]))
+    read["scene"] = [scenes[scene_id] for scene_id in read["scene"]]
     sizes, order = counts(read.pop("calls")), counts(by_id)
     cut_short = np.array(read.pop("cut_short"), bool)[order]
-    rollouts = schema.Rollouts(**{name: tuple(map(cells.__getitem__, by_id)) for name, cells in read.items()})
+    rollouts = schema.Rollouts(**{name: tuple([cells[row] for row in by_id]) for name, cells in read.items()})
 
     rollout = np.repeat(np.arange(len(order)), sizes[order])
     own = np.arange(len(rollout))
@@ -92,7 +92,7 @@ def _grains(reading: Reading, unsealed: list[str]) -> schema.Grains:
         chains_of(candidates, rollout, parent, step, np.array(rollouts.masked), cut_short),
         from_cells(schema.MaskReasons, renumbered(reading.mask_reasons)),
         from_cells(schema.Breaks, renumbered(reading.breaks)),
-        schema.LeftOut(tuple(sorted(unsealed))),
+        schema.Unsealed(tuple(sorted(unsealed))),
         schema.RootRows(),
         schema.ModelStates(),
         schema.Dispositions(),

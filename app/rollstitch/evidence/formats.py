@@ -10,6 +10,7 @@ from typing import Any
 
 import orjson
 
+from rollstitch.atomic import replacing
 from rollstitch.errors import Invalid, shown
 from rollstitch.evidence.analysis import COMPUTED_TABLES, tables
 from rollstitch.evidence.document import Evidence
@@ -29,18 +30,21 @@ def export(
     if format not in _WRITERS:
         raise Invalid("invalid_request", f"format is {shown(format)}; give parquet or csv")
     folder = Path(folder).resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise Invalid("invalid_request", f"{folder} exists and is not an empty folder; name a new one")
+    _require_empty(folder)
     computed = {} if horizon is None else tables(evidence, horizon)
-    folder.parent.mkdir(parents=True, exist_ok=True)
     names = [*STORED_TABLES, *computed]
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
-        (fresh := Path(scratch, "new")).mkdir()
+    with replacing(folder) as fresh:
+        fresh.mkdir()
         for name in names:
             table = computed[name] if name in computed else flat_table(evidence, name)
             (fresh / f"{name}.{format}").write_bytes(_WRITERS[format](table))
-        fresh.replace(folder)
+        _require_empty(folder)
     return [folder / f"{name}.{format}" for name in names]
+
+
+def _require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise Invalid("invalid_request", f"{folder} exists and is not an empty folder; name a new one")
 
 
 def table_file(request: TableExport) -> bytes:

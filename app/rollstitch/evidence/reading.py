@@ -16,7 +16,7 @@ from rollstitch.ledger import rows
 from rollstitch.records.replies import PublicRecord
 from rollstitch.wire.arrays import Array
 
-Rows = Sequence[Sequence[Any]]
+StoredRows = Sequence[Sequence[Any]]
 _OF_A_BREAK = itemgetter("model_call_id", "nearest_call_id", "position", "region", "cause")
 _NOTHING: Mapping[str, Any] = {}
 
@@ -31,9 +31,9 @@ class Record(NamedTuple):
     mask_codes: Sequence[str]
     facts: Mapping[str, Any]
     ending: str | None
-    mask_reasons: Rows = ()
-    calls: Rows = ()
-    breaks: Rows = ()
+    mask_reasons: StoredRows = ()
+    calls: StoredRows = ()
+    breaks: StoredRows = ()
 
     @classmethod
     def of(cls, record: PublicRecord) -> "Record":
@@ -89,7 +89,7 @@ class Reading:
             self.rollouts[name] += cells
         self._add_calls(list(chain.from_iterable(calls)), np.repeat(numbers(columns["reward"]), columns["calls"]))
 
-    def _add_calls(self, stored: Rows, rewards: Array) -> None:
+    def _add_calls(self, stored: StoredRows, rewards: Array) -> None:
         column = rows.CALL.columns(stored)
         ids, dispositions, metadata = column["model_call_id"], column["disposition"], column["metadata"]
         if self._gain_key is None:

@@ -1,86 +1,95 @@
 """The evidence routes. Only `extract` reads the store. In msgpack, a document or a file travels as one bin."""
 
 from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
+from rollstitch.apart import Asked, reply_apart
 from rollstitch.evidence import Evidence, combine, enrich, report, tables
 from rollstitch.evidence.flat import sendable
 from rollstitch.evidence.formats import table_file
 from rollstitch.evidence.page import POLICY
 from rollstitch.evidence.requests import Combination, Enrichment, Extraction, TableExport, Tabulation, Verification
 from rollstitch.evidence.schema import EvidenceDocument
-from rollstitch.evidence.stored import extract_run
+from rollstitch.evidence.stored import extract_run, stored_pages
 from rollstitch.server.http.access import READ
 from rollstitch.server.http.exchange import Exchange
-from rollstitch.server.http.negotiation import DOCUMENTS, body_type
 from rollstitch.server.http.routing import Routes
 from rollstitch.wire import encoding
-from rollstitch.wire.parsing import parse_document
 
 routes = Routes(is_side_work=True)
 _PAGE, _FILE = ("text/html", encoding.MSGPACK), ("application/octet-stream", encoding.MSGPACK)
+Answer = Callable[[Asked], bytes]
 
 
 @routes.add("POST", "/v1/evidence/extract", READ, body=Extraction, reply=EvidenceDocument)
 async def extract_evidence(exchange: Exchange) -> None:
     """The evidence of the run, or of a filter within it, as canonical JSON. In msgpack, a bin of those bytes."""
-    request = await exchange.document(Extraction)
-    await _exactly(exchange, lambda: extract_run(exchange.service.store, exchange.run, request).to_bytes())
+    request, store = await exchange.document(Extraction), exchange.service.store
+    answer = partial(_extracted, store.store_id, exchange.run, request, exchange.reply_type)
+    await reply_apart(exchange, answer, partial(stored_pages, store, exchange.run, request))
 
 
-@routes.add("POST", "/v1/evidence/verify", READ, body=EvidenceDocument, reply=Verification)
-async def verify_evidence(exchange: Exchange) -> None:
+def _extracted(store_id: str, run: str, request: Extraction, reply_type: str, pages: list[bytes]) -> bytes:
+    return _exactly(extract_run(pages, store_id, run, request).to_bytes(), reply_type)
+
+
+def _route(action: str, headers: dict[str, str] | None = None, **declaration: Any) -> Callable[[Answer], Answer]:
+    """For an answer that needs only the request."""
+
+    def register(answer: Answer) -> Answer:
+        @routes.add("POST", f"/v1/evidence/{action}", READ, **declaration)
+        @wraps(answer)
+        async def handler(exchange: Exchange) -> None:
+            exchange.reply_headers.update(headers or {})
+            asked = await Asked.of(exchange)
+            await reply_apart(exchange, answer, lambda: asked)
+
+        return answer
+
+    return register
+
+
+@_route("verify", body=EvidenceDocument, reply=Verification)
+def verify_evidence(asked: Asked) -> bytes:
     """Checks a document's exact bytes, its SHA-256, its schema and its references."""
-    media_type = body_type(exchange.content_type, DOCUMENTS)
-    data = await exchange.body()
-
-    def verify() -> Verification:
-        sent = parse_document(data, media_type) if media_type == encoding.MSGPACK else data
-        return Verification.of(Evidence.from_request(sent))
-
-    await exchange.reply_with(verify)
+    sent = asked.parsed() if asked.media_type == encoding.MSGPACK else asked.body
+    return encoding.dumps(Verification.of(Evidence.from_request(sent)), asked.reply_type)
 
 
-@routes.add("POST", "/v1/evidence/combine", READ, body=Combination, reply=EvidenceDocument)
-async def combine_evidence(exchange: Exchange) -> None:
+@_route("combine", body=Combination, reply=EvidenceDocument)
+def combine_evidence(asked: Asked) -> bytes:
     """One document from several, whatever their order."""
-    request = await exchange.document(Combination)
-    await _exactly(exchange, lambda: combine(request.evidence).to_bytes())
+    return _exactly(combine(asked.document(Combination).evidence).to_bytes(), asked.reply_type)
 
 
-@routes.add("POST", "/v1/evidence/enrich", READ, body=Enrichment, reply=EvidenceDocument)
-async def enrich_evidence(exchange: Exchange) -> None:
+@_route("enrich", body=Enrichment, reply=EvidenceDocument)
+def enrich_evidence(asked: Asked) -> bytes:
     """The document with outside rows attached. A row that does not join is an error."""
-    request = dict(await exchange.document(Enrichment))
-    await _exactly(exchange, lambda: enrich(request.pop("evidence"), **request).to_bytes())
+    request = dict(asked.document(Enrichment))
+    return _exactly(enrich(request.pop("evidence"), **request).to_bytes(), asked.reply_type)
 
 
-@routes.add("POST", "/v1/evidence/tables", READ, body=Tabulation, reply=dict[str, dict[str, list[Any]]])
-async def evidence_tables(exchange: Exchange) -> None:
+@_route("tables", body=Tabulation, reply=dict[str, dict[str, list[Any]]])
+def evidence_tables(asked: Asked) -> bytes:
     """Family by scene, all steps by scene and the risk set, each as its columns."""
-    request = await exchange.document(Tabulation)
-
-    def columns() -> dict[str, Any]:
-        found = tables(request.evidence, request.horizon)
-        return {name: dict(sendable(table).columns) for name, table in found.items()}
-
-    await exchange.reply_with(columns)
+    request = asked.document(Tabulation)
+    found = tables(request.evidence, request.horizon)
+    return encoding.dumps({name: dict(sendable(table).columns) for name, table in found.items()}, asked.reply_type)
 
 
-@routes.add("POST", "/v1/evidence/export", READ, body=TableExport, reply=bytes, gives=_FILE)
-async def export_evidence(exchange: Exchange) -> None:
+@_route("export", body=TableExport, reply=bytes, gives=_FILE)
+def export_evidence(asked: Asked) -> bytes:
     """One table as a Parquet or CSV file."""
-    request = await exchange.document(TableExport)
-    await _exactly(exchange, lambda: table_file(request))
+    return _exactly(table_file(asked.document(TableExport)), asked.reply_type)
 
 
-@routes.add("POST", "/v1/evidence/report", READ, body=Tabulation, reply=str, gives=_PAGE)
-async def evidence_report(exchange: Exchange) -> None:
+@_route("report", {"Content-Security-Policy": POLICY}, body=Tabulation, reply=str, gives=_PAGE)
+def evidence_report(asked: Asked) -> bytes:
     """One self-contained HTML page."""
-    request = await exchange.document(Tabulation)
-    exchange.reply_headers["Content-Security-Policy"] = POLICY
-    await _exactly(exchange, lambda: report(request.evidence, request.horizon).encode())
+    request = asked.document(Tabulation)
+    return _exactly(report(request.evidence, request.horizon).encode(), asked.reply_type)
 
 
-async def _exactly(exchange: Exchange, make: Callable[[], bytes]) -> None:
-    await (exchange.reply_with(make) if exchange.reply_type == encoding.MSGPACK else exchange.reply_bytes(make))
+def _exactly(data: bytes, reply_type: str) -> bytes:
+    return encoding.pack(data) if reply_type == encoding.MSGPACK else data

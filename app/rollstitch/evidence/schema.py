@@ -104,7 +104,7 @@ class Breaks:
 
 
 @dataclass(frozen=True, slots=True)
-class LeftOut:
+class Unsealed:
     rollout_id: Column[str]
 
 
@@ -160,7 +160,7 @@ class Grains:
     chains: Chains
     mask_reasons: MaskReasons
     breaks: Breaks
-    left_out: LeftOut
+    left_out: Unsealed
     root_rows: RootRows
     model_states: ModelStates
     dispositions: Dispositions

@@ -1,8 +1,9 @@
-"""Feeds a selection's public records to the extraction. It blocks, so it runs in a worker thread."""
+"""Feeds a selection's public records to the extraction. The server only reads them; another process does the rest."""
 
+import marshal
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 
 from rollstitch.evidence.document import Evidence
 from rollstitch.evidence.extraction import extract_stored
@@ -14,23 +15,34 @@ from rollstitch.records.requests import Selection
 from rollstitch.service.queries import pages, scan_for
 from rollstitch.store.protocol import Found, Store
 
+_PACKED_AT_ONCE = 500
 
-def extract_run(store: Store, run: str, request: Extraction) -> Evidence:
+
+def extract_run(packed: list[bytes], store_id: str, run: str, request: Extraction) -> Evidence:
+    found = chain.from_iterable(map(marshal.loads, packed))
+    return extract_stored((_record(*each) for each in found), store_id, run, request)
+
+
+def stored_pages(store: Store, run: str, request: Extraction) -> list[bytes]:
+    """Each is packed as it is read, so that handing them all to another process takes no long pause."""
     selection = Selection(**{name: value for name, value in request if name in Selection.model_fields})
-    return extract_stored(map(_record, stored_records(store, run, selection)), store.store_id, run, request)
+    found, packed = stored_records(store, run, selection), []
+    while page := [(each.rollout_id, each.head, each.record) for each in islice(found, _PACKED_AT_ONCE)]:
+        packed.append(marshal.dumps(page))
+    return packed
 
 
 def stored_records(store: Store, run: str, selection: Selection) -> Iterator[Found]:
     return chain.from_iterable(pages(store, replace(scan_for(run, selection), with_records=True)))
 
 
-def _record(found: Found) -> Record:
-    head = Head.read(found.head)
+def _record(rollout_id: str, stored_head: bytes, record: bytes | None) -> Record:
+    head = Head.read(stored_head)
     state, parts = "open" if head.is_stale else head.state, {}
     try:
         if state != "open":
-            parts = rows.RECORD.named(rows.verified(found.record or b""))
+            parts = rows.RECORD.named(rows.verified(record or b""))
             del parts["refusals"]
     except rows.Corrupt:
         head.mask_codes = ["store_corrupt"]
-    return Record(found.rollout_id, state, head.attempt, head.mode, head.mask_codes, head.facts, head.ending, **parts)
+    return Record(rollout_id, state, head.attempt, head.mode, head.mask_codes, head.facts, head.ending, **parts)

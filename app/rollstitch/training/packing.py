@@ -9,7 +9,7 @@ def pack(lengths: Sequence[int], budget: int) -> list[list[int]]:
     leaves = 1 << len(lengths).bit_length()
     room = [budget] * (2 * leaves)
     bins: dict[int, list[int]] = {}
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+    for index in sorted(range(len(lengths)), key=lambda index: lengths[index], reverse=True):
         length, node = lengths[index], 1
         while node < leaves:
             node = 2 * node + (room[2 * node] < length)
