@@ -1,7 +1,6 @@
 """The plain ASGI that the middleware and the proxy share: headers, JSON bodies and refusals."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import orjson
 from starlette.datastructures import Headers as HeaderMap
@@ -10,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from rollstitch.asgi import read_body
 from rollstitch.capture.apis import Api
 from rollstitch.capture.engines.errors import Misconfigured
+from rollstitch.capture.fields import Json
 from rollstitch.errors import Invalid, RollstitchError, Unavailable, shown
 
 Headers = list[tuple[bytes, bytes]]
@@ -35,7 +35,7 @@ def with_json_body(scope: Scope, body: bytes) -> Scope:
     return {**scope, "headers": headers, "asgi": {"version": "3.0", "spec_version": "2.3"}}
 
 
-async def read_json(scope: Scope, receive: Receive, limit: int) -> dict[str, Any]:
+async def read_json(scope: Scope, receive: Receive, limit: int) -> Json:
     body = await read_body(HeaderMap(scope=scope), receive, limit, "max_request_mb")
     try:
         value = orjson.loads(body)

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Scope
 
 from rollstitch.capture.address import OWN_REQUEST
 from rollstitch.capture.asgi import with_json_body
+from rollstitch.capture.fields import Json
 
 
 class Unanswered(Exception):
@@ -20,7 +21,7 @@ class Asker:
     def __init__(self, engine: ASGIApp, scope: Scope) -> None:
         self._engine, self._scope = engine, scope
 
-    async def ask(self, path: str, request: dict[str, Any] | None = None) -> Any:
+    async def ask(self, path: str, request: Json | None = None) -> Any:
         """A GET if there is no request."""
         body = b"" if request is None else orjson.dumps(request)
         full_path = self._scope.get("root_path", "") + path
@@ -52,6 +53,6 @@ class Asker:
         raise Unanswered(path, status, reply[:300].decode(errors="replace"))
 
 
-def context_in(models: dict[str, Any]) -> int:
+def context_in(models: Json) -> int:
     """Of a reply of ``/v1/models``. An adapter states none, and has its base model's."""
     return min(int(model["max_model_len"]) for model in models["data"] if model.get("max_model_len"))

@@ -18,8 +18,9 @@ from rollstitch.capture.apis import Api
 from rollstitch.capture.asgi import refuse, with_json_body
 from rollstitch.capture.continuation import Plan
 from rollstitch.capture.engines import EngineFailed, ReplyReader, Uncapturable
-from rollstitch.capture.engines.dialect import Dialect, Json
+from rollstitch.capture.engines.dialect import Dialect
 from rollstitch.capture.engines.profile import Profile
+from rollstitch.capture.fields import Json, omitting
 from rollstitch.capture.recorder import Recorder
 from rollstitch.capture.relay import Relay, relay_for
 from rollstitch.capture.settings import CaptureSettings
@@ -184,7 +185,7 @@ class Call:
         unwanted = [] if settings.routes else ["routed_experts", "routed_experts_start"]
         if not self._dialect.has_heads:
             unwanted.append("top_logprobs")
-        return [{name: value for name, value in capture.items() if name not in unwanted} for capture in captures]
+        return [omitting(capture, *unwanted) for capture in captures]
 
     async def _cancel(self, reason: str) -> None:
         if self._has_begun:

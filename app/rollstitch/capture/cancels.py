@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-Json = dict[str, Any]
+from rollstitch.capture.fields import Json, stated
+
 _LONGEST_LABEL = 1000
 
 
@@ -15,6 +16,6 @@ def cancels_of(call_ids: Iterable[str], captures: Sequence[Json], asked_model: o
     model = captures[0].get("model") if captures else asked_model
     if isinstance(model, str) and len(model) <= _LONGEST_LABEL:  # the engine may have refused that very name
         fields["model"] = model
-    cancel = {"kind": "cancel"} | {name: value for name, value in fields.items() if value is not None}
+    cancel = {"kind": "cancel"} | stated(fields)
     cancelled = dict.fromkeys([*call_ids, *(capture["model_call_id"] for capture in captures)])
     return [*(cancel | {"model_call_id": call_id} for call_id in cancelled), *captures]

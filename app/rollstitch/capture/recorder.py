@@ -16,12 +16,12 @@ from cachetools import LRUCache
 from rollstitch.capture.address import Address
 from rollstitch.capture.cancels import cancels_of
 from rollstitch.capture.engines.errors import Misconfigured
+from rollstitch.capture.fields import Json
 from rollstitch.capture.settings import CaptureSettings
 from rollstitch.client.asynchronous import AsyncClient
 from rollstitch.errors import Rejected, RollstitchError, Unavailable
 
 log = logging.getLogger(__name__)
-Json = dict[str, Any]
 
 
 def cannot_record() -> Unavailable:

@@ -12,9 +12,10 @@ from starlette.types import Message, Send
 from rollstitch.capture.apis import Api
 from rollstitch.capture.asgi import Headers, header, refuse, respond, without
 from rollstitch.capture.engines import ReplyReader
-from rollstitch.capture.engines.dialect import Dialect, Json
+from rollstitch.capture.engines.dialect import Dialect
 from rollstitch.capture.engines.errors import MISSHAPEN
 from rollstitch.capture.engines.sse import DONE, EventSplitter
+from rollstitch.capture.fields import Json
 
 _LENGTH = frozenset({b"content-length", b"transfer-encoding"})
 _LINE_FEED, _RETURN = b"\n\r"

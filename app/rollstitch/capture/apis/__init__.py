@@ -2,15 +2,13 @@
 
 from rollstitch.capture.apis.api import Api
 from rollstitch.capture.apis.chat import Chat
-from rollstitch.capture.apis.completions import Completions
 from rollstitch.capture.engines.dialect import CHAT
 
 APIS: dict[str, type[Api]] = {CHAT: Chat}
 
 
 def api_at(path: str) -> Api:
-    """The engines' own token paths stream and fail as completions do."""
-    return APIS.get(path, Completions)(path)
+    return APIS.get(path, Api)(path)
 
 
 __all__ = ["Api", "api_at"]

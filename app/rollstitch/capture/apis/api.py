@@ -1,41 +1,62 @@
 """All that the capture layer knows of an agent's API."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
+import orjson
+
+from rollstitch.capture.fields import Json, stated
 from rollstitch.errors import RollstitchError
 
-Json = dict[str, Any]
+_IDENTITY = ("id", "created", "model", "service_tier", "system_fingerprint")
 
 
-class Api(ABC):
-    """Of one call. It is given the engine's events in the order in which the agent gets them, so it may keep state."""
+class Api:
+    """Of one call. As it stands it is OpenAI's completions and the engines' token paths, which need no translation.
+
+    It gets the engine's events in the order in which the agent does, so a translation may keep state.
+    """
+
+    chunk_object = "text_completion"
 
     def __init__(self, path: str) -> None:
         self.engine_path = path
 
-    @abstractmethod
     def request(self, asked: Json) -> Json:
-        """The agent's request, in the words of `engine_path`."""
+        """In the words of ``engine_path``."""
+        return asked
 
-    @abstractmethod
     def reply(self, reply: Any) -> bytes:
-        """The body for the engine's whole reply."""
+        return orjson.dumps(reply)
 
-    @abstractmethod
     def event(self, event: Any) -> bytes:
-        """The agent's events for one of the engine's."""
+        return b"data: %b\n\n" % orjson.dumps(event)
 
-    @abstractmethod
     def raw_event(self, data: bytes) -> bytes:
-        """The same for the mark that ends the engine's stream, for its error, or for what cannot be read."""
+        """For the mark that ends the engine's stream, its error, or what cannot be read."""
+        return b"data: %b\n\n" % data.replace(b"\n", b"\ndata: ")
 
-    @abstractmethod
     def events_of(self, reply: Json, with_usage: bool) -> Iterator[Json]:
-        """The events in which the engine would have streamed a whole reply."""
+        """Those in which the engine would have streamed a whole reply."""
+        frame = {name: reply[name] for name in _IDENTITY if reply.get(name) is not None}
+        frame["object"] = self.chunk_object
+        # Whatever else the reply holds, such as prompt ids, comes once.
+        rest = stated(reply, *frame, "choices", "usage")
+        for choice in reply["choices"]:
+            for part in self.parts_of(choice):
+                yield frame | rest | {"choices": [part]}
+                rest = {}
+        if with_usage:
+            yield frame | {"choices": [], "usage": reply.get("usage")}
+
+    def parts_of(self, choice: Json) -> list[Json]:
+        """OpenAI's SDK adds them up to the same choice."""
+        return [choice]
 
     @staticmethod
-    @abstractmethod
     def error(error: RollstitchError) -> tuple[int, Json]:
-        """The status and the body of a refusal."""
+        # Engines answer bad input with 400, and OpenAI's clients would take a 409 for a passing lock.
+        status = 400 if error.status in (409, 410, 422) else error.status
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        fields = {"message": f"rollstitch: {error.detail}", "type": kind, "param": None, "code": error.code}
+        return status, {"error": fields}

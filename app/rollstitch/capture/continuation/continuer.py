@@ -1,7 +1,6 @@
 """Plans a chat call's prompt: match its history to an earlier call, prove the joint, or else name the cause."""
 
 import logging
-from typing import Any
 
 import orjson
 from starlette.types import ASGIApp, Scope
@@ -17,11 +16,11 @@ from rollstitch.capture.continuation.renderer import Renderer
 from rollstitch.capture.engines.engine import Engine
 from rollstitch.capture.engines.errors import MISSHAPEN
 from rollstitch.capture.engines.sampling import max_tokens_in
+from rollstitch.capture.fields import Json, omitting
 from rollstitch.capture.recorder import Clients, cannot_record
 from rollstitch.errors import RollstitchError, Unavailable
 
 log = logging.getLogger(__name__)
-Json = dict[str, Any]
 
 # With any of these, the prompt is not the rendering of the messages, or the reply is not one new message.
 _UNSUPPORTED = (
@@ -105,6 +104,6 @@ def _has_media(message: Json) -> bool:
 
 async def _check_steering(renderer: Renderer, request: Json, plain: list[int], parent: Parent) -> None:
     if steering_of(request) != parent.note.steering:
-        unsteered = {name: value for name, value in request.items() if name not in STEERING}
+        unsteered = omitting(request, *STEERING)
         if await renderer.render(unsteered | orjson.loads(parent.note.steering)) != plain:
             raise NotContinued(Outcome.RENDERING_CHANGED)

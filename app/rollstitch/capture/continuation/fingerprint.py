@@ -6,13 +6,12 @@ A reply counts by what any faithful echo of it keeps. Every other difference giv
 import json
 from collections.abc import Callable
 from hashlib import blake2b
-from typing import Any
 
 import orjson
 
 from rollstitch.capture.engines.message import Message
+from rollstitch.capture.fields import Json, stated
 
-Json = dict[str, Any]
 VERSION = 1001  # NeMo Gym counts its own from 1, and skips a capture of any other
 
 _RENDERED = (
@@ -72,7 +71,7 @@ def fingerprints(request: Json, was_reasoned: Callable[[str, str], bool]) -> lis
             if name := message.get("name"):
                 latest = _chained(latest, {"name": name})
         else:
-            latest = _chained(latest, {name: value for name, value in message.items() if value is not None})
+            latest = _chained(latest, stated(message))
         chain.append(latest)
     return chain
 

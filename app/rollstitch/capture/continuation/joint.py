@@ -6,13 +6,12 @@ end of the turn, the new messages and the next turn's opening. No token is searc
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from rollstitch.capture.continuation.fingerprint import STEERING
 from rollstitch.capture.continuation.lineage import Parent
 from rollstitch.capture.continuation.outcomes import NotContinued, Outcome
+from rollstitch.capture.fields import Json, omitting
 
-Json = dict[str, Any]
 Render = Callable[[Json], Awaitable[list[int]]]
 
 # A letter and a digit: a tokenizer that merged one with the template's next character would not merge the other.
@@ -23,7 +22,7 @@ _NO_HISTORY = [{"role": "user", "content": "Go"}]
 async def spliced(render: Render, request: Json, reply_at: int, plain: list[int], parent: Parent) -> list[int]:
     """The parent's sequence, then what is new. ``plain`` is the rendering of ``request``."""
     history, new = request["messages"][:reply_at], request["messages"][reply_at + 1 :]
-    bare = {name: value for name, value in request.items() if name not in ("tools", "documents", *STEERING)}
+    bare = omitting(request, "tools", "documents", *STEERING)
     chats = [
         fields | {"messages": [*before, {"role": "assistant", "content": text}, *new]}
         for fields, before in ((request, history), (bare, _NO_HISTORY))

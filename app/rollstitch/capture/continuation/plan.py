@@ -4,7 +4,6 @@ A parent is stated only if the engine reports the very prompt that was planned.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +11,8 @@ from rollstitch.capture.continuation.fingerprint import VERSION, after_reply, re
 from rollstitch.capture.continuation.lineage import METADATA_KEY, Note, sequence_digest
 from rollstitch.capture.continuation.outcomes import CALLS, Outcome
 from rollstitch.capture.engines.reply import Choice
+from rollstitch.capture.fields import Json
 from rollstitch.records.endings import ending_of_reply
-
-Json = dict[str, Any]
 
 
 @dataclass(slots=True)

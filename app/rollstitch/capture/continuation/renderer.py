@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rollstitch.capture.asking import Asker, context_in
 from rollstitch.capture.continuation.outcomes import NotContinued, Outcome
 from rollstitch.capture.engines.engine import Engine
+from rollstitch.capture.fields import Json, omitting
 
 log = logging.getLogger(__name__)
-Json = dict[str, Any]
 Answer = TypeVar("Answer")
 
 # The engine would refuse a probe that leaves no room for the agent's reply.
@@ -21,7 +21,7 @@ class Renderer:
         self._asker, self._engine = asker, engine
 
     async def render(self, request: Json) -> list[int]:
-        body = {name: value for name, value in request.items() if name not in _NOT_RENDERED}
+        body = omitting(request, *_NOT_RENDERED)
         return await self._ask(self._engine.render_path, body, lambda reply: list(reply[self._engine.rendered_ids]))
 
     async def context_limit(self) -> int:

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
+from rollstitch.capture.fields import Json
 from rollstitch.records.sampling import NO_PENALTY, NO_TRUNCATION
 
-Json = dict[str, Any]
 CHAT = "/v1/chat/completions"
 CHAT_PROBE: Json = {"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 1}
 PROBE_IDS = [100, 101, 102]  # an engine may have no tokenizer

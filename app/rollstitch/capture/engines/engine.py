@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar
 
-from rollstitch.capture.engines.dialect import Dialect, Json
+from rollstitch.capture.engines.dialect import Dialect
 from rollstitch.capture.engines.prober import Prober
 from rollstitch.capture.engines.profile import Profile
+from rollstitch.capture.fields import Json
 
 
 class Engine(ABC):

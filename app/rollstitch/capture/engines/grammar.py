@@ -1,7 +1,9 @@
 """Whether vLLM or SGLang sampled under a grammar. No reply says so: it is told from the request, and by the server."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
+
+from rollstitch.capture.fields import Json
 
 GRAMMAR_FIELDS = ("structured_outputs", "json_schema", "regex", "ebnf", "structural_tag")
 
@@ -15,7 +17,7 @@ class ToolUse:
     is_single: bool = False
 
     @classmethod
-    def of(cls, request: dict[str, Any]) -> Self:
+    def of(cls, request: Json) -> Self:
         tools, choice = request.get("tools"), request.get("tool_choice") or "auto"
         if not tools or not isinstance(tools, list):
             return cls()
@@ -36,6 +38,6 @@ class ToolUse:
         return self.is_offered and (self.choice != "auto" or self.is_strict)
 
 
-def states_grammar(request: dict[str, Any], parameters: dict[str, Any]) -> bool:
+def states_grammar(request: Json, parameters: Json) -> bool:
     has_format = (request.get("response_format") or {}).get("type") not in (None, "text")
     return has_format or any(map(parameters.get, GRAMMAR_FIELDS))

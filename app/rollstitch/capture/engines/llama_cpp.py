@@ -7,8 +7,9 @@ from operator import itemgetter
 from typing import Any
 
 from rollstitch.capture.engines.errors import Uncapturable
-from rollstitch.capture.engines.reply import Choice, Cures, Json, Reply
+from rollstitch.capture.engines.reply import Choice, Cures, Reply
 from rollstitch.capture.engines.sampling import sampling_in, those_set
+from rollstitch.capture.fields import Json
 from rollstitch.records.sampling import NO_PENALTY, NO_TRUNCATION
 
 _FINISH_REASONS = {"eos": "stop", "word": "stop", "limit": "length"}

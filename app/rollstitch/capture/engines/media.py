@@ -5,6 +5,8 @@ from typing import Any
 import orjson
 import xxhash
 
+from rollstitch.capture.fields import Json
+
 Placeholders = dict[str, list[tuple[int, int]]]  # the offset and length of each medium, by modality
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
 _TEXT_KEYS = {"type", "text"}
@@ -14,12 +16,12 @@ _LONGEST_PATH = 4096  # a longer string without a scheme can only be the content
 _NO_REFERENCE = ("type", "detail", "format", "text", "modality")
 
 
-def placeholders_in(given: dict[str, Any]) -> Placeholders:
+def placeholders_in(given: Json) -> Placeholders:
     """Reads vLLM's ``mm_placeholders``."""
     return {modality: [(place["offset"], place["length"]) for place in places] for modality, places in given.items()}
 
 
-def media_spans(request: dict[str, Any], replied: Placeholders, model_call_id: str) -> list[dict[str, Any]] | None:
+def media_spans(request: Json, replied: Placeholders, model_call_id: str) -> list[Json] | None:
     """Each medium in its place. Where the engine gives no places, one span on the first token stands for them all."""
     if features := request.get("features"):
         places, digests = placeholders_in(features["mm_placeholders"]), features["mm_hashes"]
@@ -41,13 +43,13 @@ def _counts(by_modality: dict[str, list[Any]]) -> dict[str, int]:
     return {modality: len(each) for modality, each in by_modality.items()}
 
 
-def _digest(media: object, request: dict[str, Any], model_call_id: str) -> str:
+def _digest(media: object, request: Json, model_call_id: str) -> str:
     # What is behind a URL or a path can change between calls, so such a call matches no other.
     described = [media, [request.get(name) for name in _PROCESSING_FIELDS], _is_inline(media) or model_call_id]
     return xxhash.xxh3_128_hexdigest(orjson.dumps(described, option=orjson.OPT_SORT_KEYS))
 
 
-def _parts(request: dict[str, Any]) -> list[Any]:
+def _parts(request: Json) -> list[Any]:
     contents = [message.get("content") for message in request.get("messages") or ()]
     parts = [part for content in contents if isinstance(content, list) for part in content if _is_media(part)]
     prompt = request.get("prompt")

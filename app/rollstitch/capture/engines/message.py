@@ -1,9 +1,9 @@
 """The words of one choice, whole or in deltas: text, reasoning and tool calls."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from rollstitch.assembly.items import Item, response_items
+from rollstitch.capture.fields import Json
 
 
 @dataclass(slots=True)
@@ -21,7 +21,7 @@ class Message:
     tool_calls: list[_ToolCall] = field(default_factory=list)
     _latest: dict[int | None, _ToolCall] = field(default_factory=dict)  # by the index that deltas give
 
-    def add(self, part: dict[str, Any]) -> None:
+    def add(self, part: Json) -> None:
         """Takes a chat ``message`` or ``delta``."""
         if text := part.get("content"):
             self.text.append(text)

@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rollstitch.capture.asking import Asker, Unanswered
-from rollstitch.capture.engines.dialect import Dialect, Json, Wanted
+from rollstitch.capture.engines.dialect import Dialect, Wanted
 from rollstitch.capture.engines.errors import MISSHAPEN
 from rollstitch.capture.engines.profile import Kind, Mode, Profile
 from rollstitch.capture.engines.reader import EngineName, ReplyReader
+from rollstitch.capture.fields import Json
 from rollstitch.records.capture import ENGINE_SENTINEL, HIGHEST_LOGPROB
 
 log = logging.getLogger(__name__)

@@ -1,13 +1,13 @@
 """How an engine treats one kind of call. None is what it could not tell."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from rollstitch.capture.engines.errors import Misconfigured
 from rollstitch.capture.engines.grammar import ToolUse
+from rollstitch.capture.fields import Json
 from rollstitch.errors import RollstitchError
 
-Json = dict[str, Any]
 Mode = Literal["raw", "processed", "logits"]
 
 

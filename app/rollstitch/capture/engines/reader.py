@@ -7,11 +7,12 @@ from rollstitch.capture.engines.coercion import coerced
 from rollstitch.capture.engines.errors import MISSHAPEN, EngineFailed, Uncapturable
 from rollstitch.capture.engines.llama_cpp import LlamaCppReply
 from rollstitch.capture.engines.media import media_spans
-from rollstitch.capture.engines.reply import WHOLE_REPLY, Choice, Json, Reply
+from rollstitch.capture.engines.reply import WHOLE_REPLY, Choice, Reply
 from rollstitch.capture.engines.sampling import MODEL_SETTINGS, merged
 from rollstitch.capture.engines.sglang.reply import SglangReply
 from rollstitch.capture.engines.sse import DONE, EventSplitter
 from rollstitch.capture.engines.vllm.reply import VllmReply
+from rollstitch.capture.fields import Json, stated
 from rollstitch.errors import Invalid, shown
 from rollstitch.records.capture import Capture
 from rollstitch.records.endings import ending_of_reply
@@ -78,11 +79,11 @@ class ReplyReader:
         """
         if self.failure is not None:  # whatever else was wrong, the agent got no reply
             raise self.failure
-        return self._checked(self._reply.exact_choices, rollout_id, model_call_id, _stated(fields))
+        return self._checked(self._reply.exact_choices, rollout_id, model_call_id, stated(fields))
 
     def cut_captures(self, rollout_id: str, model_call_id: str, **fields: Any) -> list[Json]:
         """For a stream that broke off or failed: an aborted capture of each choice that had tokens by then."""
-        return self._checked(self._reply.cut_choices, rollout_id, model_call_id, _stated(fields))
+        return self._checked(self._reply.cut_choices, rollout_id, model_call_id, stated(fields))
 
     def _checked(self, read: Callable[[], dict[int, Json]], rollout_id: str, call_id: str, fields: Json) -> list[Json]:
         if self._refusal is not None:
@@ -93,7 +94,7 @@ class ReplyReader:
             media = fields.get("media", media_spans(self._reply.request, self._reply.placeholders, call_id))
             for index, tokens in exact.items():
                 ids = {"rollout_id": rollout_id, "model_call_id": f"{call_id}.{index}" if index else call_id}
-                captures.append(self._capture(index, ids | fields | _stated(tokens | {"media": media}), adds_grammar))
+                captures.append(self._capture(index, ids | fields | stated(tokens | {"media": media}), adds_grammar))
         except MISSHAPEN as error:
             raise _misshapen(error) from None
         try:
@@ -106,7 +107,7 @@ class ReplyReader:
     def _capture(self, index: int, capture: Json, server_adds_grammar: bool | None) -> Json:
         reply, choice = self._reply, self._reply.choices[index]
         read = reply.sampling(index)
-        capture |= _stated(reply.labels | choice.own_labels | {"temperature": read.pop("temperature", None)})
+        capture |= stated(reply.labels | choice.own_labels | {"temperature": read.pop("temperature", None)})
         if reply.has_grammar(index, server_adds_grammar):
             read["shaped_by"].append("grammar")
             if capture.get("logprobs_mode") == "raw":
@@ -157,10 +158,6 @@ def _parsed(text: bytes) -> Any:
     if isinstance(value, Unreadable):
         raise Uncapturable(f"the reply is cut short, or is not JSON; {WHOLE_REPLY}")
     return value
-
-
-def _stated(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _misshapen(error: Exception) -> Uncapturable:

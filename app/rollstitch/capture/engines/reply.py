@@ -11,12 +11,12 @@ from rollstitch.capture.engines.errors import Uncapturable
 from rollstitch.capture.engines.media import Placeholders
 from rollstitch.capture.engines.message import Message
 from rollstitch.capture.engines.rows import Rows, id_array, spelled_ids
+from rollstitch.capture.fields import Json
 from rollstitch.errors import shown
 from rollstitch.records.capture import ENGINE_SENTINEL, HIGHEST_LOGPROB
 from rollstitch.records.endings import ending_of_reply
 from rollstitch.wire.arrays import Array
 
-Json = dict[str, Any]
 WHOLE_REPLY = "pass the engine's whole reply, unchanged, with the request that it answers"
 
 

@@ -1,12 +1,11 @@
 """From an engine's sampling parameters to a capture's ``temperature`` and ``sampling``. What is unstated stays out."""
 
 from collections.abc import Iterable
-from typing import Any
 
+from rollstitch.capture.fields import Json
 from rollstitch.records.sampling import NO_PENALTY, NO_TRUNCATION
 from rollstitch.wire.arrays import LARGEST_ID
 
-Json = dict[str, Any]
 SETTINGS = ("temperature", *NO_TRUNCATION, *NO_PENALTY)
 MODEL_SETTINGS = {*NO_TRUNCATION, "repetition_penalty"}  # those of `Sampling` that a generation config sets
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_new_tokens")

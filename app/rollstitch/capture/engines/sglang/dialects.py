@@ -7,13 +7,13 @@ from rollstitch.capture.engines.dialect import (
     PROBE_IDS,
     Asked,
     Dialect,
-    Json,
     Wanted,
     blank,
     cut_rows,
     says_nothing,
     unasked,
 )
+from rollstitch.capture.fields import Json
 from rollstitch.records.validation import validated
 
 _LOGPROB_FIELDS = ["input_token_logprobs", "output_token_logprobs", "output_token_logprobs_length"]

@@ -2,12 +2,13 @@
 
 from typing import ClassVar
 
-from rollstitch.capture.engines.dialect import CHAT, Dialect, Json
+from rollstitch.capture.engines.dialect import CHAT, Dialect
 from rollstitch.capture.engines.engine import Engine
 from rollstitch.capture.engines.grammar import GRAMMAR_FIELDS
 from rollstitch.capture.engines.prober import Prober
 from rollstitch.capture.engines.profile import Profile
 from rollstitch.capture.engines.sglang.dialects import SglangChat, SglangGenerate
+from rollstitch.capture.fields import Json
 
 # The tool parsers that put a grammar on optional tools that are not strict.
 _CONSTRAINING_PARSERS = ("glm47", "flint", "kimi_k3", "inkling", "inkling2", "ergo")

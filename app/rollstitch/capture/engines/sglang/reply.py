@@ -10,9 +10,10 @@ import numpy as np
 
 from rollstitch.capture.engines.errors import EngineFailed, Uncapturable
 from rollstitch.capture.engines.grammar import ToolUse, states_grammar
-from rollstitch.capture.engines.reply import WHOLE_REPLY, Choice, Cures, Json, Reply
+from rollstitch.capture.engines.reply import WHOLE_REPLY, Choice, Cures, Reply
 from rollstitch.capture.engines.rows import Rows
 from rollstitch.capture.engines.sampling import sampling_in, those_set
+from rollstitch.capture.fields import Json
 from rollstitch.wire.arrays import Array
 
 _SHAPE = "give route_shape as the model's [num_hidden_layers, num_experts_per_tok]"

@@ -15,13 +15,13 @@ from rollstitch.capture.engines.dialect import (
     PROBE_IDS,
     Asked,
     Dialect,
-    Json,
     Wanted,
     blank,
     cut_rows,
     says_nothing,
     unasked,
 )
+from rollstitch.capture.fields import Json
 from rollstitch.errors import Invalid
 from rollstitch.records.validation import validated
 

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from rollstitch.capture.asking import context_in
-from rollstitch.capture.engines.dialect import CHAT, Dialect, Json
+from rollstitch.capture.engines.dialect import CHAT, Dialect
 from rollstitch.capture.engines.engine import Engine
 from rollstitch.capture.engines.grammar import ToolUse
 from rollstitch.capture.engines.prober import HEAD_SIZE, Prober
@@ -11,6 +11,7 @@ from rollstitch.capture.engines.profile import Profile
 from rollstitch.capture.engines.sampling import SETTINGS
 from rollstitch.capture.engines.vllm.dialects import VllmChat, VllmCompletions, VllmGenerate
 from rollstitch.capture.engines.vllm.reply import needs_grammar
+from rollstitch.capture.fields import Json
 from rollstitch.records.capture import ENGINE_SENTINEL
 
 _GENERATE = "/inference/v1/generate"

@@ -9,8 +9,9 @@ import numpy as np
 from rollstitch.capture.engines.errors import EngineFailed, Uncapturable
 from rollstitch.capture.engines.grammar import ToolUse, states_grammar
 from rollstitch.capture.engines.media import placeholders_in
-from rollstitch.capture.engines.reply import Choice, Cures, Json, Reply
+from rollstitch.capture.engines.reply import Choice, Cures, Reply
 from rollstitch.capture.engines.sampling import sampling_in, those_set
+from rollstitch.capture.fields import Json
 from rollstitch.records.sampling import NO_TRUNCATION
 from rollstitch.wire.arrays import Array
 
