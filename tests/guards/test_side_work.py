@@ -1,6 +1,7 @@
 """Heavy evidence and chat work runs in other processes, so the server goes on whatever becomes of them."""
 
 import asyncio
+import json
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ from rollstitch import AsyncClient
 from rollstitch.chat.conversation import read_conversation
 from rollstitch.chat.render import Renderer
 from rollstitch.chat.requests import Rendering
+from tests.guards.test_callers import HELD, ask
 from tests.guards.waiting import metric, status_of, until
 from tests.support import call
 
@@ -79,10 +81,10 @@ async def test_a_caller_who_leaves_frees_the_worker_and_the_budget(served):
     with paused(children(server)):
         asked = asyncio.create_task(render(client))
         await until(lambda: metric(http, BUSY), 1)
-        assert await metric(http, "rollstitch_buffered_bytes") > 400_000
+        assert await metric(http, HELD) > 400_000
         asked.cancel()
         await until(lambda: metric(http, BUSY), 0)
-        await until(lambda: metric(http, "rollstitch_buffered_bytes"), 0)
+        await until(lambda: metric(http, HELD), 0)
     assert await render(client) == list(Renderer(Rendering()).examples(read_conversation(LONG)))
 
 
@@ -92,3 +94,19 @@ async def test_a_large_prefix_has_the_ids_of_the_server_s_tokenizer(start_server
         small = await client.chat_prefix({"turns": LONG["turns"][-6:]}, token_ids=True)
     assert large == small
     assert large.token_ids[0] == 257
+
+
+async def test_replies_count_against_the_budget_until_they_are_read(served):
+    server, client, http = served
+    evidence = await client.extract_evidence("c" * 200, "s")
+    short = {"turns": [{"role": role, "content": "word " * 40} for role in ["user", "assistant"] * 300]}
+    for path, body in [
+        ("evidence/tables", {"evidence": evidence.to_payload(), "horizon": 100_000}),
+        ("chat/examples", {"conversations": [short], "keep_messages": 600}),
+        ("chat/examples", {"conversations": [short] * 2, "keep_messages": 300}),
+    ]:
+        reader, writer = await ask(server, f"POST /v1/{path}", json.dumps(body).encode())
+        assert b" 200 " in await reader.readline()
+        assert await metric(http, HELD) > 4e6
+        writer.transport.abort()
+        await until(lambda: metric(http, HELD), 0)

@@ -23,7 +23,7 @@ from rollstitch.text.tokenizer import TextEncoder, Tokenizer
 from rollstitch.wire import encoding
 
 Progress = Callable[[int, int], object]  # conversations written, and how many there are to write
-Outcome = tuple[Split, bytes | str, bool]  # an example's side; its bytes, or why it was dropped; whether it has steps
+LaidOut = tuple[Split, bytes | str, bool]  # an example's side; its bytes, or why it was dropped; whether it has steps
 _WRITE_BUFFER = 2**20
 # `datasets` guesses types from a file's first rows, and fails if those have no step or no reference.
 _CARD = """---
@@ -88,7 +88,7 @@ def _followed(corpus: Corpus, progress: Progress) -> Batches:
         progress(done, corpus.kept)
 
 
-def _write(rows: Iterable[Outcome], paths: dict[Split, Path], corpus: Corpus) -> Report:
+def _write(rows: Iterable[LaidOut], paths: dict[Split, Path], corpus: Corpus) -> Report:
     written, thinking = dict.fromkeys(SPLITS, 0), 0
     dropped: Counter[str] = Counter()
     with ExitStack() as opened:
@@ -124,7 +124,7 @@ class _Lines:
         self.blocks: Counter[int] = Counter()
         self._renderer = Renderer(preparation)
 
-    def rows(self, batches: Batches) -> Iterator[Outcome]:
+    def rows(self, batches: Batches) -> Iterator[LaidOut]:
         for conversations, splits in batches:
             for conversation, split in zip(conversations, splits, strict=True):
                 for example in self._renderer.examples(conversation):
@@ -146,10 +146,10 @@ class _TokenRows:
         self._layout = (Adaptive if preparation.layout == "adaptive" else Plain)(self._encoder, preparation)
         self.blocks = self._layout.blocks
 
-    def rows(self, batches: Batches) -> Iterator[Outcome]:
+    def rows(self, batches: Batches) -> Iterator[LaidOut]:
         # The tokenizer works on the next batch while this one is laid out.
         with ThreadPoolExecutor(1) as tokenizing:
-            ready: Iterator[Outcome] = iter(())
+            ready: Iterator[LaidOut] = iter(())
             for conversations, splits in batches:
                 plan = self._examples.plan(conversations)
                 encoding = tokenizing.submit(self._encoder.encode, plan.texts)
@@ -157,7 +157,7 @@ class _TokenRows:
                 ready = self._laid_out(self._examples.examples(plan, encoding.result()), splits)
             yield from ready
 
-    def _laid_out(self, encoded: Iterable[Iterable[Any]], splits: list[Split]) -> Iterator[Outcome]:
+    def _laid_out(self, encoded: Iterable[Iterable[Any]], splits: list[Split]) -> Iterator[LaidOut]:
         row = self._layout.row
         for examples, split in zip(encoded, splits, strict=True):
             for example in examples:

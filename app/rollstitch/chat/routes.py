@@ -30,7 +30,7 @@ from rollstitch.wire import encoding
 from rollstitch.wire.encoding import Chunk, LazyList, LazyMap, ListInPieces
 
 routes = Routes(is_side_work=True)
-Answer = Callable[[Asked], Iterator[Chunk]]
+Work = Callable[[Asked], Iterator[Chunk]]
 MOST_CHARACTERS = 2**28
 _SMALL_BODY_BYTES = 2**18
 _GROWTH = 16  # about how many times its bytes a body takes once it is parsed and rendered
@@ -78,7 +78,7 @@ def _prefix(tokenizer_source: str | None, longest: int, asked: Asked) -> Iterato
     yield encoding.dumps(prefix, asked.reply_type)
 
 
-async def _reply(exchange: Exchange, answer: Answer) -> None:
+async def _reply(exchange: Exchange, answer: Work) -> None:
     """A small request, as at inference, is answered in a thread, which is sooner."""
     asked = await Asked.of(exchange)
     if len(asked.body) > _SMALL_BODY_BYTES:
@@ -89,7 +89,7 @@ async def _reply(exchange: Exchange, answer: Answer) -> None:
     return await exchange.write(answer(asked))
 
 
-def _whole(answer: Answer, asked: Asked) -> bytes:
+def _whole(answer: Work, asked: Asked) -> bytes:
     return b"".join(answer(asked))
 
 

@@ -23,7 +23,7 @@ UNSPELLABLE = "unspellable"  # the tokenizer has only a control token, such as <
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class TextPlan:
     """``texts`` are to be encoded, and are then taken back in the same order."""
 
     conversations: Sequence[Conversation]
@@ -63,8 +63,8 @@ class ExampleEncoder:
         ids: list[int] = np.frombuffer(example[0], self._encoder.dtype).tolist()
         return ids
 
-    def plan(self, conversations: Sequence[Conversation]) -> Plan:
-        plan = Plan(conversations, [], [])
+    def plan(self, conversations: Sequence[Conversation]) -> TextPlan:
+        plan = TextPlan(conversations, [], [])
         texts = plan.texts
         for conversation in conversations:
             seen = views(conversation, conversation.taught, self._rendering.keep_messages)
@@ -88,7 +88,7 @@ class ExampleEncoder:
                 texts += conversation.notes[turn]
         return plan
 
-    def examples(self, plan: Plan, encoded: list[Ids | None]) -> Iterator[Iterator[Encoded | str]]:
+    def examples(self, plan: TextPlan, encoded: list[Ids | None]) -> Iterator[Iterator[Encoded | str]]:
         """For each conversation, its examples, to be read in order. One that cannot be made is its cause."""
         pieces = iter(encoded)
         for conversation, seen in zip(plan.conversations, plan.views, strict=True):

@@ -25,12 +25,12 @@ class Line:
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class RecordSource:
     lines: Iterator[Line]
     size: int | None  # bytes of text; unknown for a pipe
 
 
-def open_sources(paths: list[Path], cleanup: ExitStack) -> list[Source]:
+def open_sources(paths: list[Path], cleanup: ExitStack) -> list[RecordSource]:
     sources = []
     gym_rollouts: dict[gym.RolloutFiles, None] = {}  # an ordered set: `folder/*` names each rollout several times
     for path in paths:
@@ -45,8 +45,8 @@ def open_sources(paths: list[Path], cleanup: ExitStack) -> list[Source]:
     return sources + [_gym_rollout(rollout) for rollout in gym_rollouts]
 
 
-def _source(lines: Lines) -> Source:
-    return Source((_line(*value) for value in lines.values), lines.size)
+def _source(lines: Lines) -> RecordSource:
+    return RecordSource((_line(*value) for value in lines.values), lines.size)
 
 
 def _line(place: str, value: Any, size: int) -> Line:
@@ -58,8 +58,8 @@ def _line(place: str, value: Any, size: int) -> Line:
     return Line(place, {"unreadable_line": True, **kind, **ids}, size, f"{bad.detail} ({bad.code})")
 
 
-def _gym_rollout(rollout: gym.RolloutFiles) -> Source:
-    captures = _source(file_lines(rollout.captures)) if rollout.captures.exists() else Source(iter(()), 0)
+def _gym_rollout(rollout: gym.RolloutFiles) -> RecordSource:
+    captures = _source(file_lines(rollout.captures)) if rollout.captures.exists() else RecordSource(iter(()), 0)
 
     def lines() -> Iterator[Line]:
         # Events go first, so that a push that is cut short leaves the rollout masked.

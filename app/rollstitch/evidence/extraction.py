@@ -10,7 +10,7 @@ from rollstitch.evidence import schema
 from rollstitch.evidence.admission import require_complete, require_promotable
 from rollstitch.evidence.chains import chains_of
 from rollstitch.evidence.document import Evidence
-from rollstitch.evidence.reading import Reading, Record
+from rollstitch.evidence.reading import Reading, StoredRecord
 from rollstitch.evidence.requests import Extraction
 from rollstitch.evidence.schema import from_cells
 from rollstitch.evidence.vectors import among, column_of, counts, least
@@ -23,14 +23,14 @@ _BATCH = 256  # records; they stay in the processor's cache while their columns 
 
 def extract(records: Iterable[PublicRecord], store_id: str, run: str, /, **options: Any) -> Evidence:
     """``records`` is the whole selection, in any order."""
-    return extract_stored(map(Record.of, records), store_id, run, validated(Extraction, options))
+    return extract_stored(map(StoredRecord.of, records), store_id, run, validated(Extraction, options))
 
 
-def extract_stored(records: Iterable[Record], store_id: str, run: str, request: Extraction) -> Evidence:
+def extract_stored(records: Iterable[StoredRecord], store_id: str, run: str, request: Extraction) -> Evidence:
     unsealed: list[str] = []
     corrupt: list[str] = []
 
-    def admitted() -> Iterator[Record]:
+    def admitted() -> Iterator[StoredRecord]:
         for record in records:
             if "store_corrupt" in record.mask_codes:
                 corrupt.append(record.rollout_id)

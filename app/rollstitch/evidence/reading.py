@@ -21,7 +21,7 @@ _OF_A_BREAK = itemgetter("model_call_id", "nearest_call_id", "position", "region
 _NOTHING: Mapping[str, Any] = {}
 
 
-class Record(NamedTuple):
+class StoredRecord(NamedTuple):
     """A public record with its long parts as they are stored: as rows, with digests as integers."""
 
     rollout_id: str
@@ -36,7 +36,7 @@ class Record(NamedTuple):
     breaks: StoredRows = ()
 
     @classmethod
-    def of(cls, record: PublicRecord) -> "Record":
+    def of(cls, record: PublicRecord) -> "StoredRecord":
         reasons = list(map(rows.MASK_REASON.row_of, record.mask_reasons))
         breaks = list(map(rows.BREAK.row_of, record.breaks))
         calls = [
@@ -61,7 +61,7 @@ class Reading:
     def calls(self, column: str) -> Array:
         return np.concatenate(self._calls.pop(column))
 
-    def add(self, records: Sequence[Record]) -> None:
+    def add(self, records: Sequence[StoredRecord]) -> None:
         ids, _, attempts, modes, _, facts, endings, reasons, calls, breaks = zip(*records, strict=True)
         for row, (why, where) in enumerate(zip(reasons, breaks, strict=True), len(self.rollouts["rollout_id"])):
             if why or where:

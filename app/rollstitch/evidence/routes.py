@@ -19,7 +19,7 @@ from rollstitch.wire import encoding
 
 routes = Routes(is_side_work=True)
 _PAGE, _FILE = ("text/html", encoding.MSGPACK), ("application/octet-stream", encoding.MSGPACK)
-Answer = Callable[[Asked], bytes]
+Work = Callable[[Asked], bytes]
 
 
 @routes.add("POST", "/v1/evidence/extract", READ, body=Extraction, reply=EvidenceDocument)
@@ -34,10 +34,10 @@ def _extracted(store_id: str, run: str, request: Extraction, reply_type: str, pa
     return _exactly(extract_run(pages, store_id, run, request).to_bytes(), reply_type)
 
 
-def _route(action: str, headers: dict[str, str] | None = None, **declaration: Any) -> Callable[[Answer], Answer]:
+def _route(action: str, headers: dict[str, str] | None = None, **declaration: Any) -> Callable[[Work], Work]:
     """For an answer that needs only the request."""
 
-    def register(answer: Answer) -> Answer:
+    def register(answer: Work) -> Work:
         @routes.add("POST", f"/v1/evidence/{action}", READ, **declaration)
         @wraps(answer)
         async def handler(exchange: Exchange) -> None:

@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from rollstitch.evidence.document import Evidence
 from rollstitch.evidence.extraction import extract_stored
-from rollstitch.evidence.reading import Record
+from rollstitch.evidence.reading import StoredRecord
 from rollstitch.evidence.requests import Extraction
 from rollstitch.ledger import rows
 from rollstitch.ledger.head import Head
@@ -36,7 +36,7 @@ def stored_records(store: Store, run: str, selection: Selection) -> Iterator[Fou
     return chain.from_iterable(pages(store, replace(scan_for(run, selection), with_records=True)))
 
 
-def _record(rollout_id: str, stored_head: bytes, record: bytes | None) -> Record:
+def _record(rollout_id: str, stored_head: bytes, record: bytes | None) -> StoredRecord:
     head = Head.read(stored_head)
     state, parts = "open" if head.is_stale else head.state, {}
     try:
@@ -45,4 +45,4 @@ def _record(rollout_id: str, stored_head: bytes, record: bytes | None) -> Record
             del parts["refusals"]
     except rows.Corrupt:
         head.mask_codes = ["store_corrupt"]
-    return Record(rollout_id, state, head.attempt, head.mode, head.mask_codes, head.facts, head.ending, **parts)
+    return StoredRecord(rollout_id, state, head.attempt, head.mode, head.mask_codes, head.facts, head.ending, **parts)

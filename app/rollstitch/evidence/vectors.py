@@ -28,7 +28,8 @@ def among(column: Sequence[Any], wanted: Collection[Any]) -> Array:
 def column_of(array: Array) -> tuple[Any, ...]:
     cells = array.tolist()
     if array.dtype.kind in "if":
-        for index in np.flatnonzero(np.isnan(array) if array.dtype.kind == "f" else array < 0).tolist():
+        is_null = np.isnan(array) if array.dtype.kind == "f" else array < 0
+        for index in np.flatnonzero(is_null).tolist():
             cells[index] = None
     return tuple(cells)
 
