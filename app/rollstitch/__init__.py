@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from rollstitch.records.trajectory import Sample as Sample
     from rollstitch.records.trajectory import Trajectory as Trajectory
 
-# Imported on first use, so that the command line starts without numpy, pydantic or httpx.
+# Imported on first use, so that the command line starts without numpy, pydantic or aiohttp.
 _EXPORTS = {
     "assembly.offline": ["assemble"],
     "client.asynchronous": ["AsyncClient"],

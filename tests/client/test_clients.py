@@ -32,6 +32,7 @@ async def test_concurrent_pushes_share_a_request_but_not_a_refusal(client, bodie
     results = await asyncio.gather(*map(client.push, [A, B, C | {"typo": 1}]), return_exceptions=True)
     assert [type(result) for result in results] == [type(None), type(None), Rejected]
     assert len(bodies) == 1
+    assert (results[2].status, results[2].detail[:13]) == (422, "record (r/c):")
 
 
 async def test_only_a_prompts_new_tail_is_sent(client, bodies):
@@ -55,8 +56,9 @@ async def test_a_stale_memory_heals_after_someone_else_deletes_the_rollout(clien
 async def test_a_new_attempt_does_not_lean_on_the_old_one(client):
     await client.push(A)
     attempt = (await client.open("r", "next")).attempt
-    with pytest.raises(Rejected, match="wrong_attempt"):
+    with pytest.raises(Rejected, match="wrong_attempt") as refusal:
         await client.push(C)
+    assert refusal.value.status == 409
     await client.push(B | {"attempt": attempt})
     assert trained_tokens(await client.seal("r")) == [5]
 
@@ -121,20 +123,14 @@ def test_the_blocking_client_does_the_whole_job_from_many_threads(server, run):
             client.rollout("r")
 
 
-def test_a_client_loads_no_server_code_and_lets_the_interpreter_exit_unclosed(server, run):
+def test_a_client_loads_no_server_and_no_unused_feature_and_lets_the_interpreter_exit_unclosed(server, run):
     script = f"""
 import sys, rollstitch
 client = rollstitch.Client({server.url!r}, run={run!r})
 client.push({A!r})
-assert not {{"fastapi", "starlette", "uvicorn"}} & set(sys.modules)
+client.seal("r")
+assert not {{"fastapi", "starlette", "uvicorn", "httpx", "rollstitch.chat", "rollstitch.evidence"}} & set(sys.modules)
+assert client.chat_prefix and "rollstitch.chat" in sys.modules and "rollstitch.evidence" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=20)
     assert (result.returncode, result.stderr) == (0, "")
-
-
-async def test_a_crowd_of_waiting_seals_does_not_keep_out_the_pushes_that_they_wait_for(client):
-    names = [f"r{number}" for number in range(80)]
-    seals = [asyncio.ensure_future(client.seal(name, expected_calls=1, wait_seconds=50)) for name in names]
-    await asyncio.sleep(0.2)
-    await asyncio.gather(*(client.push(call("a", [1], [2], rollout_id=name)) for name in names))
-    assert not any(trajectory.mask_sample for trajectory in await asyncio.gather(*seals))

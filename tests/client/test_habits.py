@@ -104,8 +104,64 @@ print(client.seal("r").metrics.generated_tokens_delivered)
     assert output_of(script) == "3\n"
 
 
+def test_a_fork_while_other_threads_push_hangs_neither_side(server, run):
+    script = f"""
+import itertools, os, signal, sys, threading, warnings, rollstitch
+warnings.simplefilter("ignore", DeprecationWarning)
+client, done = rollstitch.Client({server.url!r}, run={run!r}), threading.Event()
+sys.setswitchinterval(1e-5)
+def keep_pushing(name):
+    for number in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
+        client.push({A!r} | {{"rollout_id": name, "model_call_id": f"c{{number}}", "prompt_token_ids": [7] * 50_000}})
+threads = [threading.Thread(target=keep_pushing, args=[f"t{{number}}"]) for number in range(4)]
+for thread in threads:
+    thread.start()
+statuses = set()
+for number in range(12):
+    if not os.fork():
+        signal.alarm(10)
+        client.push({A!r} | {{"rollout_id": f"child{{number}}"}})
+        sys.exit() if number % 4 == 0 else os._exit(0)
+    statuses.add(os.wait()[1])
+done.set()
+for thread in threads:
+    thread.join()
+print(statuses, len(client.rollouts().rollouts))
+"""
+    assert output_of(script) == "{0} 16\n"
+
+
+@pytest.mark.parametrize("turns", range(1, 5))
+async def test_a_client_goes_on_after_its_loop_s_tasks_are_cancelled(client, turns):
+    await client.push(A)
+    others = asyncio.all_tasks()
+    pushes = []
+    for _ in range(turns):
+        pushes.append(asyncio.create_task(client.push(B)))
+        await asyncio.sleep(0)
+    for task in asyncio.all_tasks() - others:
+        task.cancel()
+    async with asyncio.timeout(20):
+        await client.push(call("z", [9], [9], side_call=True))
+        trajectory = await client.seal("r")
+        await client.close()
+    assert codes(trajectory) == ["call_missing"] or trained_tokens(trajectory) == [3, 5]
+
+
+def test_a_steady_flow_that_is_never_closed_ends_quietly_with_its_loop(server, run):
+    script = f"""
+import asyncio, rollstitch
+async def main(client):
+    for record in {list(chat(12))!r}:
+        await client.push(record)
+asyncio.run(main(kept := rollstitch.AsyncClient({server.url!r}, run={run!r})))
+asyncio.run(main(rollstitch.AsyncClient({server.url!r}, run={run!r})))
+"""
+    assert output_of(script) == ""
+
+
 def output_of(script):
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=25)
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=50)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from rollstitch import AsyncClient, Unavailable
+from rollstitch import AsyncClient, Rejected, Unavailable
 from tests.support import call, codes, event, trained_tokens
 
 CHAIN = [call("a", [1], [2]), call("b", [1, 2, 3], [4]), call("c", [1, 2, 3, 4, 5], [6])]
@@ -36,6 +36,96 @@ async def test_an_id_that_is_used_again_from_the_start_does_not(client, other):
     await client.push(call("x", [1], [2]))
     await client.push(call("y", [1, 2, 3], [7]))
     assert trained_tokens(await other.seal("r")) == [2, 7]
+
+
+@pytest.mark.parametrize("refused", [{"typo": 1}, {"attempt": 1}], ids=["invalid", "wrong attempt"])
+async def test_a_refusal_in_between_does_not_hide_that_calls_have_vanished(client, other, refused):
+    await client.push_many(CHAIN[:2])
+    with pytest.raises(Rejected):
+        await client.push(call("z", [9], [9], **refused))
+    await other.delete("r")
+    await client.push(CHAIN[2])
+    assert codes(await other.seal("r")) == ["call_missing"]
+
+
+async def push_reply(client, prompt, token, **fields):
+    reply = {"choices": [REPLY["choices"][0] | {"token_ids": [token]}]}
+    return await client.push_completion("r", "vllm", REQUEST | {"prompt": prompt}, reply, **fields)
+
+
+@pytest.mark.parametrize("attempt", [0, 2])
+@pytest.mark.parametrize("is_deleted", [False, True])
+async def test_a_raw_reply_that_goes_on_from_a_vanished_one_masks(client, other, is_deleted, attempt):
+    await push_reply(client, [1], 2, attempt=attempt)
+    await push_reply(client, [8], 9, attempt=attempt, side_call=True)
+    if is_deleted:
+        await other.delete("r")
+    assert len(await push_reply(client, [1, 2, 3], 4, attempt=attempt)) == 1
+    trajectory = await other.seal("r")
+    assert (trained_tokens(trajectory), codes(trajectory)) == (([], ["call_missing"]) if is_deleted else ([2, 4], []))
+
+
+async def test_raw_replies_may_use_an_id_again_from_the_start(client, other):
+    await push_reply(client, [1], 2, model_call_id="a")
+    await other.delete("r")
+    await push_reply(client, [1], 2, model_call_id="x")
+    await push_reply(client, [1, 2, 3], 4)
+    assert trained_tokens(await other.seal("r")) == [2, 4]
+
+
+@pytest.mark.parametrize("named", [{}, {"model_call_id": "b"}])
+@pytest.mark.parametrize(("asked", "reply"), [(REQUEST, object()), (None, REPLY)], ids=["response", "request"])
+async def test_a_raw_reply_that_cannot_be_encoded_masks(client, other, asked, reply, named):
+    await client.push(CHAIN[0])
+    with pytest.raises(Rejected, match="cannot be encoded"):
+        await client.push_completion("r", "vllm", asked, reply, **named)
+    assert codes(await other.seal("r")) == ["call_missing"]
+
+
+async def test_the_records_before_an_iterator_s_error_are_not_lost_in_silence(client):
+    def records():
+        yield CHAIN[1]
+        raise OSError
+
+    await client.push(CHAIN[0])
+    with pytest.raises(OSError):
+        await client.push_many(records())
+    assert codes(await client.seal("r")) == ["call_missing"]
+
+
+@pytest.fixture
+async def after_failing(start_server, tmp_path):
+    """A client whose push of these records has failed, with the service back."""
+    server = start_server(tmp_path, "--max-record-mb", "1")
+    async with AsyncClient(server.url, retry_seconds=0) as client:
+
+        async def after_failing(*records):
+            await client.push(CHAIN[0])
+            server.kill()
+            with pytest.raises(Unavailable):
+                await client.push_many(records)
+            server.restart()
+            return client
+
+        yield after_failing
+
+
+async def test_an_event_that_failed_arrives_whole(after_failing):
+    said = {"reason": "too long", "finish_reason": "length", "created_at": 5.0, "metadata": {"turn": 2}}
+    client = await after_failing(event("cancel", "b", **said))
+    assert trained_tokens(await client.seal("r")) == [2]
+    stored = (await client.captures("r")).records[-1]
+    assert {name: getattr(stored, name) for name in said} == said
+
+
+async def test_a_cancel_does_not_arrive_without_the_tokens_that_failed_with_it(after_failing):
+    client = await after_failing(event("cancel", "b", attempt=0), CHAIN[1])
+    assert codes(await client.seal("r")) == ["call_missing"]
+
+
+async def test_an_event_too_large_to_arrive_masks_and_holds_up_no_other(after_failing):
+    client = await after_failing(event("cancel", "b", reason="x" * 2**21), CHAIN[2])
+    assert codes(await client.seal("r")) == ["call_missing", "call_refused"]
 
 
 SENDINGS = {

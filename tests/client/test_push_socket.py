@@ -44,7 +44,7 @@ async def test_pushes_go_by_http_where_no_socket_can_be_opened(client, monkeypat
         tries.append(args)
         raise OSError
 
-    monkeypatch.setattr("websockets.asyncio.client.connect", refused)
+    monkeypatch.setattr(client.connection, "open_socket", refused)
     for number in range(40):
         await client.push(turn(number))
     assert len(tries) == 2

@@ -26,7 +26,7 @@ async def test_rows_that_an_earlier_call_covered_are_not_sent(client, form):
     ("first", "start", "expected"),
     [
         (routed("a", B_PROMPT, [9], 10), 4, [10, 10, 10, 10, 511]),
-        (routed("a", [1, 2], [3, 9], 10), 3, [10, 10, 10, 511, 511]),
+        (routed("a", [1, 2], [3, 9], 10), 2, [10, 10, 511, 511, 511]),
         (routed("a", [1, 2], [3, 9], 10, model="other"), 0, [511] * 5),
         (routed("a", [1, 2], [3, 9], 10, media=[image(1, "A")]), 1, [10, 511, 511, 511, 511]),
         (routed("a", [1, 2], [3, 9], 10, 1), 0, [511] * 5),
@@ -49,6 +49,25 @@ async def test_every_row_is_sent_again_when_the_server_has_lost_the_earlier_call
     await client.push(B)
     stored = (await client.captures("r", call_ids=["b"])).records[-1]
     assert stored.routed_experts.experts[:, 0].tolist() == [[511, position] for position in range(5)]
+
+
+async def test_no_row_is_dropped_when_a_reused_id_holds_a_shorter_call(client, server, run):
+    await client.push(A)
+    async with AsyncClient(server.url, run=run) as other:
+        await other.delete("r")
+        await other.push(routed("a", [1, 2], [3], 20))
+    await client.push(routed("b", [1, 2, 3, 9], [6], 511))
+    [sample] = (await client.seal("r")).samples
+    assert marks(sample) == [20, 20, 511, 511]
+
+
+async def test_no_row_is_dropped_when_a_reused_id_holds_a_call_without_routes(client, http):
+    await client.push(A)
+    await http.delete("/v1/rollouts/r")
+    await client.push(routed("a", [7, 8], [9], 20) | {"routed_experts": None, "side_call": True})
+    await client.push(routed("b", [7, 8, 5], [6], 511))
+    [sample] = (await client.seal("r")).samples
+    assert marks(sample) == [511] * 3
 
 
 async def test_a_resend_is_a_duplicate_whatever_its_sender_remembers(client, server, run):

@@ -3,11 +3,13 @@
 import asyncio
 import json
 import os
+import re
 import sys
 from contextlib import suppress
 
 import httpx
 import pytest
+from yarl import URL
 
 from rollstitch import AsyncClient
 from rollstitch.client.proxies import proxy_for
@@ -32,23 +34,21 @@ def service(start_server, tmp_path):
 
 @pytest.fixture(params=["http_proxy", "ALL_PROXY"])
 async def stand_in(request, monkeypatch, service):
-    """A proxy that leads to ``service``, whatever it is asked for. Notes each connection's first method."""
+    """A proxy that leads to ``service``, whatever it is asked for. Notes each request's method."""
     methods = []
+
+    def forwarded(request_line):
+        methods.append(request_line[1].decode())
+        return request_line[1] + b" /"
 
     async def copy(reader, writer):
         with suppress(OSError):
             while data := await reader.read(2**16):
-                writer.write(data)
+                writer.write(re.sub(rb"^([A-Z]+) http://[^/]+/", forwarded, data))
         writer.close()
 
     async def relay(reader, writer):
-        head = await reader.readuntil(b"\r\n\r\n")
-        methods.append(head.split()[0].decode())
         from_service, to_service = await asyncio.open_connection("127.0.0.1", service.port)
-        if methods[-1] == "CONNECT":
-            writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
-        else:
-            to_service.write(head)
         await asyncio.gather(copy(reader, to_service), copy(from_service, writer))
 
     async with await asyncio.start_server(relay, "127.0.0.1", 0) as proxy:
@@ -68,7 +68,7 @@ async def push_until_the_socket_is_used(url, monkeypatch):
 
 async def test_a_remote_service_is_reached_through_it_by_http_and_by_websocket(stand_in, service, monkeypatch):
     await push_until_the_socket_is_used(f"http://{REMOTE}:{service.port}", monkeypatch)
-    assert set(stand_in) == {"POST", "CONNECT"}
+    assert set(stand_in) == {"POST", "GET"}
 
 
 async def test_the_client_the_command_and_the_capture_layer_pass_it_by(stand_in, service, monkeypatch):
@@ -97,7 +97,7 @@ async def test_the_client_the_command_and_the_capture_layer_pass_it_by(stand_in,
 )
 def test_every_name_of_this_machine_goes_direct(monkeypatch, host):
     monkeypatch.setenv("all_proxy", "socks5://127.0.0.1:9")
-    assert proxy_for(httpx.URL(f"http://{host}:8470")) is None
+    assert proxy_for(URL(f"http://{host}:8470")) is None
 
 
 @pytest.mark.parametrize(
@@ -117,4 +117,4 @@ def test_every_name_of_this_machine_goes_direct(monkeypatch, host):
 def test_any_other_goes_by_the_usual_variables(monkeypatch, url, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert proxy_for(httpx.URL(url)) == expected
+    assert proxy_for(URL(url)) == expected

@@ -13,5 +13,5 @@ async def test_the_url_and_the_run_come_from_the_environment(monkeypatch, server
     monkeypatch.setenv("ROLLSTITCH_URL", server.url)
     monkeypatch.setenv("ROLLSTITCH_RUN", run)
     endpoint = kind()
-    assert len(endpoint._submit(lambda own: own.captures("r")).result().records) == 1
+    assert len((await endpoint._ask(endpoint._client.captures("r"))).records) == 1
     await endpoint.close()

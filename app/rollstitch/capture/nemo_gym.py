@@ -4,17 +4,17 @@ Requests run on a thread of their own, so these work from any event loop or proc
 """
 
 import asyncio
-import os
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+import uuid
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from functools import cache, partial
-from threading import Thread
 from typing import Any, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from rollstitch.client.asynchronous import AsyncClient, CapturePage
+from rollstitch.client.lock import LOCK
+from rollstitch.client.loop_thread import LoopThread
 from rollstitch.errors import Conflict, RollstitchError
 from rollstitch.records.capture import Capture, Event
 from rollstitch.wire.encoding import stated_fields
@@ -30,68 +30,47 @@ Result = TypeVar("Result")
 
 # The mask reasons that fault the records. The others fault the rollout's shape, which Gym judges by its own rules.
 _INCOMPLETE = {"call_lost", "call_missing", "call_refused", "conflicting_capture", "store_corrupt", "unsafe_projection"}
+_ALIASES = 65_536  # as many rollouts as Gym caches by default
 _IDS_A_REQUEST = 32  # they travel in the URL
-
-
-@cache
-def _request_loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """By process, because a fork inherits the loop but not its thread."""
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, name="rollstitch", daemon=True).start()
-    return loop
 
 
 class _Endpoint:
     def __init__(self, url: str | None = None, run: str | None = None, **options: Any) -> None:
         """``options`` are those of `AsyncClient`."""
-        # Made now, because a bad argument should stop Gym at its start, not fail every call.
-        connection = AsyncClient(url, run, **options).connection
-        self._new_client = partial(AsyncClient, connection.url, connection.run, **options)
-        self._clients: dict[asyncio.AbstractEventLoop, AsyncClient] = {}
+        self._client = AsyncClient(url, run, **options)
+        self._thread = LoopThread(self._client.close)
 
-    def _submit(self, request: Callable[[AsyncClient], Awaitable[Result]]) -> Future[Result]:
-        loop = _request_loop(os.getpid())
-
-        async def send() -> Result:
-            if loop not in self._clients:
-                self._clients[loop] = self._new_client()
-            return await request(self._clients[loop])
-
-        return asyncio.run_coroutine_threadsafe(send(), loop)
-
-    async def _ask(self, request: Callable[[AsyncClient], Awaitable[Result]]) -> Result:
-        return await asyncio.wrap_future(self._submit(request))
+    async def _ask(self, request: Coroutine[Any, Any, Result]) -> Result:
+        return await asyncio.wrap_future(self._thread.submit(request))
 
     async def close(self) -> None:
-        loop = _request_loop(os.getpid())
-        if client := self._clients.pop(loop, None):
-            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(client.close(), loop))
+        await asyncio.to_thread(self._thread.close)
 
 
 class Sink(_Endpoint):
     """Gym's ``TokenSink``. Each method returns once its record is durable, or raises."""
 
     async def put(self, entry: records.TokenEntry) -> None:
-        await self._ask(lambda client: client.push(entry.model_dump(mode="json")))
+        await self._ask(self._client.push(entry.model_dump(mode="json")))
 
     async def begin_call(self, rollout_id: str, model_call_id: str) -> None:
         event = {"kind": "begin", "rollout_id": rollout_id, "model_call_id": model_call_id}
-        await self._ask(lambda client: client.push(event))
+        await self._ask(self._client.push(event))
 
     async def mark_incomplete(self, rollout_id: str, model_call_id: str = "") -> None:
         event = {"kind": "lost", "rollout_id": rollout_id, "model_call_id": model_call_id}
-        await self._ask(lambda client: client.push(event | {"reason": "NeMo Gym could not capture it"}))
+        await self._ask(self._client.push(event | {"reason": "NeMo Gym could not capture it"}))
 
 
 class Source(_Endpoint):
     """Gym's ``TokenSource``. To freeze is to seal with no facts, and to drop is to retire."""
 
     async def freeze(self, rollout_id: str) -> protocols.TokenCaptureSnapshot:
-        sealed = await self._ask(lambda client: client.seal(rollout_id))
-        page = await self._ask(lambda client: client.captures(rollout_id))
+        sealed = await self._ask(self._client.seal(rollout_id))
+        page = await self._ask(self._client.captures(rollout_id))
         # The version and the verdict come from one reply, and the last, so they cover a loss that landed meanwhile.
         # This mode spares the samples.
-        latest = await self._ask(lambda client: client.trajectory(rollout_id, mode="terminal"))
+        latest = await self._ask(self._client.trajectory(rollout_id, mode="terminal"))
         if latest.snapshot_id != sealed.snapshot_id:
             detail = f"rollout {rollout_id} was reopened while it was read; give each rollout its own id"
             raise Conflict("wrong_attempt", detail)
@@ -111,7 +90,7 @@ class Source(_Endpoint):
 
     async def drop(self, rollout_id: str, *, snapshot_id: str, version: int) -> bool:
         body = {"rollouts": [{"rollout_id": rollout_id, "snapshot_id": snapshot_id, "version": version}]}
-        reply = await self._ask(lambda client: client.connection.call("POST", "/v1/retire", body))
+        reply = await self._ask(self._client.connection.call("POST", "/v1/retire", body))
         return bool(reply["retired"][0])
 
 
@@ -131,32 +110,46 @@ class _ParentInDoubt(Exception):
     pass
 
 
+class _ScanOutdated(Exception):
+    """A call that Gym may have cached is gone, or in doubt."""
+
+
 class LineageStore(_Endpoint, lineage.IncrementalLineageStore):  # type: ignore[misc, unused-ignore]
-    """Gym's ``LineageResolver``. Gym matches; it calls the hooks below in a worker thread, one rollout at a time."""
+    """Gym's ``LineageResolver``. Gym matches; it calls the hooks below in a worker thread, one rollout at a time.
+
+    Gym keeps a parent's tokens by rollout and call id, even through a reset. So it knows each rollout by an alias, and
+    gets a new one when what it has read no longer holds.
+    """
 
     def __init__(self, url: str | None = None, run: str | None = None, **options: Any) -> None:
         bounds = {name: options.pop(name) for name in ("max_cached_rollouts", "max_cached_tokens") if name in options}
         lineage.IncrementalLineageStore.__init__(self, **bounds)
         _Endpoint.__init__(self, url, run, **options)
+        self._aliases: LRUCache[str, str] = LRUCache(bounds.get("max_cached_rollouts", _ALIASES))
 
     async def resolve(self, rollout_id: str, request_items: list[dict[str, Any]]) -> protocols.LineageResolution:
-        try:
-            return await super().resolve(rollout_id, request_items)
-        except _ParentInDoubt:
-            return protocols.LineageResolution(records.ParentResolutionStatus.UNRESOLVED, reason="parent_in_doubt")
+        while True:
+            with LOCK:
+                alias = self._aliases.setdefault(rollout_id, f"{uuid.uuid4().hex}/{rollout_id}")
+            try:
+                return await super().resolve(alias, request_items)
+            except _ParentInDoubt:
+                return protocols.LineageResolution(records.ParentResolutionStatus.UNRESOLVED, reason="parent_in_doubt")
+            except _ScanOutdated:
+                with LOCK:
+                    self._aliases.pop(rollout_id, None)
 
     async def close(self) -> None:
         await lineage.IncrementalLineageStore.close(self)
         await _Endpoint.close(self)
 
     def _fetch_new_entries(
-        self, rollout_id: str, cursor: _Scan | None
+        self, alias: str, cursor: _Scan | None
     ) -> tuple[list[tuple[records.TokenEntry, _Reference]], _Scan | None]:
         scan = cursor or _Scan()
-        page = self._read(rollout_id, after=scan.after, prompts="as_sent")
+        page = self._read(alias, after=scan.after, prompts="as_sent")
         if cursor and (page is None or page.restarted):
-            self._forget_tokens(rollout_id)
-            raise self.CursorReset
+            raise _ScanOutdated
         if page is None:
             return [], None
         found = []
@@ -166,31 +159,28 @@ class LineageStore(_Endpoint, lineage.IncrementalLineageStore):  # type: ignore[
                 scan.indexed.add(call_id)
                 found.append((_index_entry(record), (scan, call_id)))
             elif isinstance(record, Capture) or record.kind != "begin":
+                if cursor and call_id in scan.indexed:
+                    raise _ScanOutdated
                 scan.doubted.add(call_id)
-                self._forget_tokens(rollout_id)
         scan.after = page.cursor
         return found, scan
 
-    def _load_entries(self, rollout_id: str, refs: list[_Reference]) -> list[records.TokenEntry]:
+    def _load_entries(self, alias: str, refs: list[_Reference]) -> list[records.TokenEntry]:
         call_ids = [call_id for _, call_id in refs]
         entries: dict[str, records.TokenEntry] = {}
         for start in range(0, len(call_ids), _IDS_A_REQUEST):
-            if page := self._read(rollout_id, call_ids=call_ids[start : start + _IDS_A_REQUEST], prompts="full"):
+            if page := self._read(alias, call_ids=call_ids[start : start + _IDS_A_REQUEST], prompts="full"):
                 entries |= _entries_in(page, set())
         if any(call_id in scan.doubted or call_id not in entries for scan, call_id in refs):
             raise _ParentInDoubt
         return [entries[call_id] for call_id in call_ids]
 
-    def _load_entry(self, rollout_id: str, ref: _Reference) -> records.TokenEntry:
-        return self._load_entries(rollout_id, [ref])[0]
+    def _load_entry(self, alias: str, ref: _Reference) -> records.TokenEntry:
+        return self._load_entries(alias, [ref])[0]
 
-    def _forget_tokens(self, rollout_id: str) -> None:
-        # Gym keeps the last parent's tokens by call id, even through a reset.
-        self._remember_materialized(rollout_id, "", ())
-
-    def _read(self, rollout_id: str, **query: Any) -> CapturePage | None:
+    def _read(self, alias: str, **query: Any) -> CapturePage | None:
         try:
-            return self._submit(lambda client: client.captures(rollout_id, **query)).result()
+            return self._thread.submit(self._client.captures(alias.partition("/")[2], **query)).result()
         except RollstitchError as error:
             if error.code in ("rollout_not_found", "rollout_retired"):
                 return None

@@ -1,9 +1,9 @@
 """The client's chat calls. Their options are the fields of the requests under ``/v1/chat``."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import aclosing
 from typing import Any
 
-import httpx
 import msgpack
 
 from rollstitch.chat.requests import Example, Examples, Prefix, RolloutExample, RolloutExamples, RolloutReport
@@ -13,7 +13,7 @@ from rollstitch.records.replies import read_reply
 from rollstitch.wire import encoding
 
 
-class ChatCalls:
+class Calls:
     connection: Connection
 
     async def chat_examples(self, /, conversations: Iterable[Mapping[str, Any]], **rendering: Any) -> list[Example]:
@@ -31,20 +31,12 @@ class ChatCalls:
         """With ``each``, the examples go to it as they arrive and are not kept."""
         kept: list[RolloutExample] = []
         take = each or kept.append
-        response = await self.connection.send(
-            "POST", "/v1/chat/rollout-examples", encoding.pack(request), is_streamed=True
-        )
         unpacker = msgpack.Unpacker(max_buffer_size=0)
-        broken = Unavailable("unreachable", "the examples broke off before their report; ask again")
-        try:
-            async for data in response.aiter_bytes():
-                unpacker.feed(data)
+        async with aclosing(self.connection.stream("/v1/chat/rollout-examples", encoding.pack(request))) as pieces:
+            async for piece in pieces:
+                unpacker.feed(piece)
                 for value in unpacker:
                     if "report" in value:
                         return RolloutExamples(kept, read_reply(RolloutReport, value["report"]))
                     take(read_reply(RolloutExample, value))
-        except httpx.TransportError as cause:
-            raise broken from cause
-        finally:
-            await response.aclose()
-        raise broken
+        raise Unavailable("unreachable", "the examples broke off before their report; ask again")

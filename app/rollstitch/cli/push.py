@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 
 _BATCH_RECORDS = 500
 _BATCH_BYTES = 4 * 2**20
-_PLACE_IN_BATCH = re.compile(r"^record \d+:? ")
 
 
 def push(
@@ -54,7 +52,7 @@ def push_files(client: Client, files: list[Path]) -> Counter[str]:
             report = client.push_many([line.record for line in batch])
             for rejection in report.rejected:
                 line = batch[rejection.index]
-                fault = line.fault or f"{_PLACE_IN_BATCH.sub('', rejection.detail)} ({rejection.code})"
+                fault = line.fault or f"{rejection.described()} ({rejection.code})"
                 progress.console.out(printable(f"{line.place}: {fault}"), highlight=False)
             totals.update(accepted=report.accepted, duplicates=report.duplicates, rejected=len(report.rejected))
             progress.advance(task, sum(line.size for line in batch))

@@ -6,23 +6,20 @@ from functools import partial
 from typing import Any, Literal, Self
 
 import msgpack
-from xxhash import xxh3_128_hexdigest
 
-from rollstitch.chat.client import ChatCalls
+from rollstitch.client.completions import Completions
 from rollstitch.client.compression import Compressor
 from rollstitch.client.connection import Connection
-from rollstitch.client.debts import UNDELIVERED, Debts
+from rollstitch.client.debts import Debts
+from rollstitch.client.features import FeatureCalls
 from rollstitch.client.per_loop import PerLoop
-from rollstitch.client.pushing import Outgoing, Pusher, encodable
-from rollstitch.errors import Rejected
-from rollstitch.evidence.client import EvidenceCalls
+from rollstitch.client.pushing import Outgoing, Pusher
 from rollstitch.records.capture import STORED, Capture, Event
 from rollstitch.records.fields import checked_id
 from rollstitch.records.replies import Batch, IngestReport, Opened, PublicRecord, RolloutPage, Runs, read_reply
 from rollstitch.records.requests import View
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.records.validation import validated
-from rollstitch.wire import encoding
 
 Pushable = Mapping[str, Any] | Capture | Event
 
@@ -34,7 +31,7 @@ class CapturePage:
     restarted: bool  # the id was reopened since `after` was given, so these are all of its records
 
 
-class AsyncClient(ChatCalls, EvidenceCalls):
+class AsyncClient(FeatureCalls):
     """A client of one run. ``url``, ``run`` and ``token`` default to their ``ROLLSTITCH_*`` variables.
 
     What is safe to repeat is retried for ``retry_seconds`` while the service is unreachable or overloaded.
@@ -54,7 +51,7 @@ class AsyncClient(ChatCalls, EvidenceCalls):
         self.connection = Connection(url, run, token, timeout, retry_seconds)
         self._compressor = Compressor(memory_mb * 2**20)
         self._debts = Debts(self.connection)
-        self._unnamed_debts: set[str] = set()
+        self._completions = Completions(self.connection, self._compressor, self._debts)
         self._pusher = PerLoop(partial(Pusher, self.connection, self._compressor, self._debts))
 
     async def __aenter__(self) -> Self:
@@ -100,28 +97,10 @@ class AsyncClient(ChatCalls, EvidenceCalls):
         self, /, rollout_id: str, engine: str, request: Mapping[str, Any], response: Any, **fields: Any
     ) -> list[str]:
         """Stores an engine's raw reply, or raises `Rejected`. Returns its call ids: none for an engine's error."""
-        path = f"{_path(rollout_id)}/completions"
-        content = encoding.pack({"engine": engine, "request": dict(request), "response": response, **fields})
-        # The server names a call that has no id, so until it answers, the bytes must stand for it.
-        call_id = fields.get("model_call_id") or f"undelivered-{xxh3_128_hexdigest(content)}"
-        ids = encodable({"rollout_id": rollout_id, "model_call_id": call_id, "attempt": fields.get("attempt") or 0})
         with self._pusher.get().ahead_of_seals():
-            try:
-                reply = msgpack.unpackb((await self.connection.send("POST", path, content)).content)
-            except BaseException:
-                self._debts.add([ids], UNDELIVERED)
-                if not fields.get("model_call_id"):
-                    self._unnamed_debts.add(call_id)
-                raise
-            if call_id in self._unnamed_debts:
-                self._unnamed_debts.remove(call_id)
-                self._debts.add([ids | {"kind": "cancel"}], "it arrived under the id that the server gave it")
-            await self._debts.pay()
-        if reply["rejected"]:
-            error = Rejected(reply["code"], reply["detail"])
-            error.status = reply["status"]
-            raise error
-        return list(reply["model_call_ids"])
+            return await self._completions.push(
+                rollout_id, {"engine": engine, "request": request, "response": response, **fields}
+            )
 
     async def seal(self, /, rollout_id: str, **facts_and_view: Any) -> Trajectory:
         reply = await self._seal(f"{_path(rollout_id)}/seal", facts_and_view, [rollout_id])
@@ -194,6 +173,8 @@ class AsyncClient(ChatCalls, EvidenceCalls):
 
     async def delete_run(self) -> int:
         """Forgets every rollout of this client's run, and returns how many there were."""
+        await self._pusher.get().settle(None)
+        self._compressor.forget_all()
         return int((await self.connection.call("DELETE", f"/v1/runs/{self.connection.run}"))["deleted"])
 
 

@@ -1,38 +1,15 @@
 """The blocking client: the asyncio one, run on a thread of its own. Pushes from many threads still merge."""
 
-import asyncio
-import atexit
-import os
-import threading
 from collections.abc import Callable, Coroutine
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rollstitch.client.asynchronous import AsyncClient
+from rollstitch.client.features import feature_call
+from rollstitch.client.loop_thread import LoopThread
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-
-class _LoopThread:
-    """Not anyio's portal, which waits for its thread when it is collected, and so hangs a forked process."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._stopping = asyncio.Event()
-        self._thread = threading.Thread(target=self._serve, name="rollstitch", daemon=True)
-        self._thread.start()
-
-    def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # which cancels the calls still under way
-            runner.run(self._stopping.wait())
-
-    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
-    def stop(self) -> None:
-        self._loop.call_soon_threadsafe(self._stopping.set)
-        self._thread.join()
 
 
 def _blocking(
@@ -40,7 +17,7 @@ def _blocking(
 ) -> Callable[Concatenate["Client", Arguments], Result]:
     @wraps(method)
     def call(self: "Client", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return self._thread().run(method(self._client, *args, **kwargs))
+        return self._thread.submit(method(self._client, *args, **kwargs)).result()
 
     return call
 
@@ -50,19 +27,7 @@ class Client:
 
     def __init__(self, url: str | None = None, run: str | None = None, **options: Any) -> None:
         self._client = AsyncClient(url, run, **options)
-        # By process, because a fork inherits no thread. It must neither use nor close its parent's loop.
-        self._threads: dict[int, _LoopThread] = {}
-        self._lock = threading.Lock()
-
-    def _thread(self) -> _LoopThread:
-        if thread := self._threads.get(pid := os.getpid()):
-            return thread
-        with self._lock:
-            if pid not in self._threads:
-                self._threads[pid] = _LoopThread()
-                # Any later in the interpreter's exit the thread is frozen, and closing would wait for it for ever.
-                atexit.register(self.close)
-            return self._threads[pid]
+        self._thread = LoopThread(self._client.close)
 
     def __enter__(self) -> Self:
         return self
@@ -71,10 +36,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        atexit.unregister(self.close)
-        if thread := self._threads.pop(os.getpid(), None):
-            thread.run(self._client.close())
-            thread.stop()
+        self._thread.close()
 
     def base_url(self, engine_url: str, rollout_id: str, attempt: int = 0) -> str:
         return self._client.base_url(engine_url, rollout_id, attempt)
@@ -93,13 +55,19 @@ class Client:
     delete = _blocking(AsyncClient.delete)
     runs = _blocking(AsyncClient.runs)
     delete_run = _blocking(AsyncClient.delete_run)
-    chat_examples = _blocking(AsyncClient.chat_examples)
-    chat_prefix = _blocking(AsyncClient.chat_prefix)
-    rollout_examples = _blocking(AsyncClient.rollout_examples)
-    extract_evidence = _blocking(AsyncClient.extract_evidence)
-    verify_evidence = _blocking(AsyncClient.verify_evidence)
-    combine_evidence = _blocking(AsyncClient.combine_evidence)
-    enrich_evidence = _blocking(AsyncClient.enrich_evidence)
-    evidence_tables = _blocking(AsyncClient.evidence_tables)
-    export_evidence = _blocking(AsyncClient.export_evidence)
-    evidence_report = _blocking(AsyncClient.evidence_report)
+
+    if TYPE_CHECKING:
+        chat_examples = _blocking(AsyncClient.chat_examples)
+        chat_prefix = _blocking(AsyncClient.chat_prefix)
+        rollout_examples = _blocking(AsyncClient.rollout_examples)
+        extract_evidence = _blocking(AsyncClient.extract_evidence)
+        verify_evidence = _blocking(AsyncClient.verify_evidence)
+        combine_evidence = _blocking(AsyncClient.combine_evidence)
+        enrich_evidence = _blocking(AsyncClient.enrich_evidence)
+        evidence_tables = _blocking(AsyncClient.evidence_tables)
+        export_evidence = _blocking(AsyncClient.export_evidence)
+        evidence_report = _blocking(AsyncClient.evidence_report)
+    else:
+
+        def __getattr__(self, name):
+            return _blocking(feature_call(name)).__get__(self)

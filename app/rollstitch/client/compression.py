@@ -1,11 +1,11 @@
 """Leaves out of each capture what the server has had before: the prompt's known prefix, and its routed experts.
 
-Each delta asks the server to refuse it unless its base is there. So this memory may be wrong or lost at no risk.
+Each delta asks the server to refuse it unless its base is there, so a memory that is wrong does no harm. And the
+refusal shows that a call has vanished, so a rollout is forgotten only at its end, or for lack of room.
 A record that looks invalid is sent as it is, because the server must see it to mask its rollout.
 """
 
 import operator
-import threading
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,7 @@ import msgpack
 import numpy as np
 from cachetools import LRUCache
 
+from rollstitch.client.lock import LOCK
 from rollstitch.ledger.tree import Segment, TokenTree, digest_text
 from rollstitch.records.experts import Routes, gaps_in, narrowed
 from rollstitch.records.media import Span, shared_length, sorted_spans
@@ -34,14 +35,16 @@ class _Routed:
 
 @dataclass(slots=True)
 class _Sent:
-    attempt: object
+    """Of one attempt."""
+
     tree: TokenTree = field(default_factory=TokenTree)
     prompt_lengths: dict[str, int] = field(default_factory=dict)
-    routed: dict[str, _Routed] = field(default_factory=dict)
+    routed: dict[str, _Routed | None] = field(default_factory=dict)
+    landmark: Any = None  # of the last reply that went by `push_completion`
 
 
 @dataclass(slots=True)
-class LeftOut:
+class Omitted:
     """What makes a delta whole again, without another look at a record that its owner may have changed."""
 
     segment: Segment
@@ -72,55 +75,64 @@ class Compressor:
     """Any thread may use it."""
 
     def __init__(self, memory_bytes: int) -> None:
-        self._sent: LRUCache[str, _Sent] = LRUCache(memory_bytes, lambda s: min(s.tree.memory, memory_bytes))
-        self._lock = threading.Lock()
+        def size(attempts: dict[int, _Sent]) -> int:
+            return min(sum([sent.tree.memory for sent in attempts.values()]), memory_bytes)
+
+        self._rollouts: LRUCache[str, dict[int, _Sent]] = LRUCache(memory_bytes, size)
 
     def forget(self, rollout_id: str) -> None:
-        with self._lock:
-            self._sent.pop(rollout_id, None)
+        with LOCK:
+            self._rollouts.pop(rollout_id, None)
 
-    def compress(self, record: dict[str, Any]) -> tuple[dict[str, Any], LeftOut | None]:
-        with self._lock:
-            return self._compress(record)
+    def forget_all(self) -> None:
+        with LOCK:
+            self._rollouts.clear()
 
-    def _compress(self, record: dict[str, Any]) -> tuple[dict[str, Any], LeftOut | None]:
+    def landmark(self, rollout_id: str, attempt: int) -> Any:
+        with LOCK:
+            sent = self._rollouts.get(rollout_id, {}).get(attempt)
+            return sent and sent.landmark
+
+    def set_landmark(self, rollout_id: str, attempt: int, landmark: Any) -> None:
+        with LOCK:
+            attempts = self._rollouts.get(rollout_id, {})
+            attempts.setdefault(attempt, _Sent()).landmark = landmark
+            self._rollouts[rollout_id] = attempts
+
+    def compress(self, record: dict[str, Any]) -> tuple[dict[str, Any], Omitted | None]:
         if "kind" in record or record.get("prompt_base") is not None or record.get("prompt_is_delta"):
             return record, None
         try:
             rollout_id, call_id = record["rollout_id"], record["model_call_id"]
+            attempt = operator.index(record.get("attempt", 0))
             prompt = _as_int32(record["prompt_token_ids"])
             generation = _as_int32(record["generation_token_ids"])
             logprobs = arrays.floats(record["generation_log_probs"])
-        except (KeyError, ValueError):
+        except (KeyError, ValueError, TypeError):
             return record, None
         if not (len(prompt) and isinstance(rollout_id, str) and isinstance(call_id, str)):
             return record, None
 
-        sent = self._sent.get(rollout_id)
-        if sent is None or sent.attempt != record.get("attempt", 0):
-            sent = _Sent(record.get("attempt", 0))
-        tree, tokens = sent.tree, prompt.data.cast("B")
-        segment, known = tree.follow(tree.root, 0, tokens)
-        base = segment.owner(known) if known else ""
-        record = record | {
-            "prompt_token_ids": prompt[known:],
-            "generation_token_ids": generation,
-            "generation_log_probs": logprobs,
-        }
-        left_out = None
-        if known:
-            routes = {name: record[name] for name in _ROUTE_FIELDS if name in record}
-            left_out = LeftOut(segment, known, routes, sent.prompt_lengths)
-            digest = digest_text(segment.digest(known))
-            record["prompt_base"] = {"model_call_id": base, "length": known, "digest": digest, "must_exist": True}
-        sent.prompt_lengths[call_id] = len(prompt)
-        tree.insert(segment, known, b"".join([tokens[known * TOKEN_BYTES :], generation.tobytes()]), call_id)
+        record = record | {"generation_token_ids": generation, "generation_log_probs": logprobs}
+        tokens, omitted, base = prompt.data.cast("B"), None, None
+        with LOCK:
+            attempts = self._rollouts.get(rollout_id, {})
+            sent = attempts.get(attempt) or attempts.setdefault(attempt, _Sent())
+            segment, known = sent.tree.follow(sent.tree.root, 0, tokens)
+            if known:
+                owner, digest = segment.owner(known), digest_text(segment.digest(known))
+                record["prompt_base"] = {"model_call_id": owner, "length": known, "digest": digest, "must_exist": True}
+                routes = {name: record[name] for name in _ROUTE_FIELDS if name in record}
+                omitted, base = Omitted(segment, known, routes, sent.prompt_lengths), sent.routed.get(owner)
+            sent.prompt_lengths[call_id] = len(prompt)
+            sent.routed.pop(call_id, None)
+            sent.tree.insert(segment, known, b"".join([tokens[known * TOKEN_BYTES :], generation.data]), call_id)
+            self._rollouts[rollout_id] = attempts
+        record["prompt_token_ids"] = prompt[known:]
         # NeMo Gym wants its entries back exactly as it put them.
-        has_routes = record.get("routed_experts") is not None and "schema_version" not in record
-        if has_routes and (routed := _trim_routes(record, sent.routed.get(base), known, len(prompt))):
-            sent.routed[call_id] = routed
-        self._sent[rollout_id] = sent
-        return record, left_out
+        if record.get("routed_experts") is not None and "schema_version" not in record:
+            sent.routed[call_id] = _trim_routes(record, base, known, len(prompt))
+        return record, omitted
 
 
 def _as_int32(value: object) -> Array:
@@ -136,7 +148,9 @@ def _trim_routes(record: dict[str, Any], base: _Routed | None, known: int, promp
         is_parsed_array = isinstance(given, Routes) and given.text_dtype is None
         experts = given.experts if is_parsed_array else arrays.integers(given, dimensions=3)
         model, media = (record.get("model"), experts.shape[1:]), sorted_spans(record.get("media"))
-        covered = min(base.rows, shared_length(base.media, media, known)) if base and base.model == model else 0
+        # The server vouches for the base's first `known` tokens only. If the id was used again, those may be all.
+        lent = shared_length(base.media, media, known - 1) if base and base.model == model else 0
+        covered = min(base.rows, lent) if base else 0
         first = max(start, min(covered, prompt_length - 1))  # the rows that produced its tokens must be its own
         experts = narrowed(experts[first - start :])
     except (ValueError, TypeError, KeyError):

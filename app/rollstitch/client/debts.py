@@ -1,18 +1,18 @@
-"""What a client owes the service: word of each call that never got there, so that no rollout seals a call short.
+"""What a client owes the service: word of each record that never got there, so that no rollout seals a call short.
 
-A ``begin`` stands in for a call. It masks the rollout only until the call itself, or a ``cancel``, arrives.
+An event is owed whole. For a capture a ``begin`` is owed, which masks until the call itself, or a ``cancel``, arrives.
 """
 
-import threading
 from collections.abc import Iterable
-from typing import Any
 
 from rollstitch.client.connection import Connection
+from rollstitch.client.lock import LOCK
+from rollstitch.records.stand_in import Ids, stand_in
 from rollstitch.wire import encoding
 
-Ids = dict[str, Any]  # a record's kind, rollout_id, model_call_id and attempt, as far as it has them
 UNDELIVERED = "the push of a call failed, and it was never sent again; push it again, or cancel it"
-_PAID_AT_ONCE = 4096
+# A debt that the server could not read would be owed for ever, and it reads at least a MiB.
+_LARGEST_EVENT = _PAID_AT_ONCE = 2**19
 
 
 class Debts:
@@ -21,19 +21,37 @@ class Debts:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._events: dict[bytes, None] = {}
-        self._lock = threading.Lock()
 
-    def add(self, calls: Iterable[Ids], reason: str) -> None:
-        """An event stands in for itself."""
-        events = [encoding.pack({"kind": "begin", "reason": reason} | ids) for ids in calls if "rollout_id" in ids]
-        with self._lock:
-            self._events |= dict.fromkeys(events)
+    def add(self, kind: str, ids: Ids, reason: str) -> None:
+        self._add(encoding.pack(ids | {"kind": kind, "reason": reason}))
+
+    def add_undelivered(self, records: Iterable[tuple[Ids, bytes]]) -> None:
+        """Takes all that failed together. A cancel without the tokens that went with it would unmask its call."""
+        records = [(ids, data) for ids, data in records if "rollout_id" in ids]
+        captured = {_call_of(ids) for ids, _ in records if "kind" not in ids}
+        for ids, data in records:
+            if "kind" not in ids:
+                self.add("begin", ids, UNDELIVERED)
+            elif ids["kind"] != "cancel" or _call_of(ids) not in captured:
+                self._add(data if len(data) <= _LARGEST_EVENT else encoding.pack(stand_in(ids)))
 
     async def pay(self) -> None:
         while self._events:
-            with self._lock:
-                events = list(self._events)[:_PAID_AT_ONCE]
+            events, size = [], 0
+            with LOCK:
+                for event in self._events:
+                    events.append(event)
+                    if (size := size + len(event)) >= _PAID_AT_ONCE:
+                        break
             await self._connection.push(b"".join(events))
-            with self._lock:
+            with LOCK:
                 for event in events:
                     self._events.pop(event, None)
+
+    def _add(self, event: bytes) -> None:
+        with LOCK:
+            self._events[event] = None
+
+
+def _call_of(ids: Ids) -> tuple[object, ...]:
+    return ids["rollout_id"], ids.get("attempt", 0), ids.get("model_call_id")

@@ -3,16 +3,17 @@
 import ipaddress
 import urllib.request
 
-import httpx
+from yarl import URL
 
 
-def proxy_for(url: httpx.URL) -> str | None:
+def proxy_for(url: URL) -> str | None:
     """By the usual variables, except that a proxy never gets a request for this machine: it has its own loopback."""
-    if _is_this_machine(url.host):
+    host = url.host or ""
+    if _is_this_machine(host):
         return None
     proxies = urllib.request.getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or any(map(urllib.request.proxy_bypass, (url.host, url.netloc.decode()))):
+    if not proxy or any(map(urllib.request.proxy_bypass, (host, f"{url.host_subcomponent}:{url.port}"))):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
 

@@ -10,38 +10,44 @@ from rollstitch.evidence.requests import Verification
 from rollstitch.records.replies import read_reply
 
 
-class EvidenceCalls:
+class Calls:
     connection: Connection
 
     async def extract_evidence(self, /, cohort_label: str, stage: str, **options: Any) -> Evidence:
         """The evidence of this client's run. Takes the fields of ``POST /v1/evidence/extract``."""
-        return await self._document("extract", options | {"cohort_label": cohort_label, "stage": stage})
+        return await _document(self.connection, "extract", options | {"cohort_label": cohort_label, "stage": stage})
 
     async def verify_evidence(self, data: bytes) -> Verification:
-        return read_reply(Verification, await self._evidence_call("verify", data))
+        return read_reply(Verification, await _call(self.connection, "verify", data))
 
     async def combine_evidence(self, documents: Iterable[Evidence]) -> Evidence:
-        return await self._document("combine", {"evidence": [each.to_bytes() for each in documents]})
+        return await _document(self.connection, "combine", {"evidence": [each.to_bytes() for each in documents]})
 
     async def enrich_evidence(
         self, evidence: Evidence, /, analysis_provenance: Mapping[str, Any], **rows: Iterable[Mapping[str, Any]]
     ) -> Evidence:
         body = {"evidence": evidence.to_bytes(), "analysis_provenance": dict(analysis_provenance)}
-        return await self._document("enrich", {kind: list(given) for kind, given in rows.items()} | body)
+        return await _document(self.connection, "enrich", {kind: list(given) for kind, given in rows.items()} | body)
 
     async def evidence_tables(self, evidence: Evidence, horizon: int) -> dict[str, dict[str, list[Any]]]:
         """Each table as its columns."""
-        return dict(await self._evidence_call("tables", {"evidence": evidence.to_bytes(), "horizon": horizon}))
+        return dict(await _call(self.connection, "tables", {"evidence": evidence.to_bytes(), "horizon": horizon}))
 
     async def export_evidence(self, evidence: Evidence, /, table: str, **options: Any) -> bytes:
         """One table's file. Takes ``format`` and ``horizon``."""
-        return bytes(await self._evidence_call("export", options | {"evidence": evidence.to_bytes(), "table": table}))
+        return bytes(
+            await _call(self.connection, "export", options | {"evidence": evidence.to_bytes(), "table": table})
+        )
 
     async def evidence_report(self, evidence: Evidence, horizon: int) -> str:
-        return str(await self._evidence_call("report", {"evidence": evidence.to_bytes(), "horizon": horizon}), "utf-8")
+        return str(
+            await _call(self.connection, "report", {"evidence": evidence.to_bytes(), "horizon": horizon}), "utf-8"
+        )
 
-    async def _document(self, action: str, body: Any) -> Evidence:
-        return await asyncio.to_thread(Evidence.from_bytes, await self._evidence_call(action, body))
 
-    async def _evidence_call(self, action: str, body: Any) -> Any:
-        return await self.connection.call("POST", f"/v1/evidence/{action}", body)
+async def _document(connection: Connection, action: str, body: Any) -> Evidence:
+    return await asyncio.to_thread(Evidence.from_bytes, await _call(connection, action, body))
+
+
+async def _call(connection: Connection, action: str, body: Any) -> Any:
+    return await connection.call("POST", f"/v1/evidence/{action}", body)

@@ -41,10 +41,13 @@ class Rejection:
     detail: str = ""  # the cause, behind the record's place
 
     def __post_init__(self) -> None:
-        ids = (
-            f" ({self.rollout_id or '?'}/{self.model_call_id or '?'})" if self.rollout_id or self.model_call_id else ""
-        )
-        self.detail = f"record {self.index}{ids}: {self.cause}"
+        self.detail = self.described(f"record {self.index}")
+
+    def described(self, place: str = "") -> str:
+        """The cause, behind ``place`` and whichever ids the record has."""
+        if self.rollout_id or self.model_call_id:
+            place = f"{place} ({self.rollout_id or '?'}/{self.model_call_id or '?'})".lstrip()
+        return f"{place}: {self.cause}" if place else self.cause
 
 
 @dataclass
