@@ -29,7 +29,7 @@ ROUTES = np.arange(16, dtype="<i2").reshape(4, 2, 2)
         {"routed_experts": ROUTES[2:].tolist(), "routed_experts_start": 2},
         {"output_items": [{"type": "message", "content": None, "z": 0.1, "a": ["é\0"]}], "token_item_index": 0},
         {"finish_reason": None, "metadata": {"seed": None}, "created_at": 1700000000.123456},
-        {"top_logprobs": {"ids": [4, 9], "logprobs": [-0.5, -2.0], "counts": [2, 0]}},
+        {"top_logprobs": {"ids": [4, 9], "logprobs": [-0.900390625, -2.0], "counts": [2, 0]}},
         {"prompt_token_ids": [3], "prompt_is_delta": True, "parent_call_id": "a", "parent_resolution": "resolved"},
     ],
 )

@@ -93,9 +93,8 @@ class Connection:
         token = token or os.environ.get("ROLLSTITCH_TOKEN")
         self.url, self.run = url.rstrip("/"), checked_id("run", run)
         self._timeout, self._retry_seconds = timeout, retry_seconds
-        headers = {"content-type": encoding.MSGPACK, "accept": encoding.MSGPACK}
-        if token:
-            headers["authorization"] = f"Bearer {token}"
+        self.credentials = {"authorization": f"Bearer {token}"} if token else {}
+        headers = {"content-type": encoding.MSGPACK, "accept": encoding.MSGPACK} | self.credentials
         healthz, patience = URL(f"{self.url}/healthz"), max(retry_seconds, _LEAST_PATIENCE)
         proxy = proxy_for(healthz)
         self._pool = PerLoop(lambda: _Pool(healthz, headers, proxy, patience))
