@@ -97,7 +97,7 @@ def test_large_values_and_long_logs_come_back_whole(store):
     changes = [Change(key, Seen(), epoch + n, rows, filing, blob) for n, (key, rows) in enumerate(logs.items())]
     assert all(store.commit(changes))
     for change, stored in zip(changes, store.read(dict.fromkeys(logs, Seen()), 10**6), strict=True):
-        assert stored == (change.epoch, 1, blob, [row.entry for row in change.rows])
+        assert stored == (change.epoch, 1, blob, len(change.rows), 0, [row.entry for row in change.rows])
         indexes = range(len(change.rows))
         assert store.payloads([LogPlaces(change.key, change.epoch, indexes)])[0] == [row.payload for row in change.rows]
         assert store.record(change.key).record == blob

@@ -1,7 +1,10 @@
 """The Lua that makes each read and change atomic. Every key of one rollout lies in one hash slot.
 
-For each shard and run there is a *table* (a hash: ``s:ID`` is "epoch revision length", and ``h:``, ``l:`` and ``r:``
-are the head, labels and public record), an *index* (ids by when they were opened), *totals* and hourly *activity*.
+For each shard and run there is a *table* (a hash: ``s:ID`` is "epoch revision length format", and ``h:``, ``l:`` and
+``r:`` are the head, labels and public record), an *index* (ids by when they were opened), *totals* and hourly
+*activity*. Format 1 ended the state at its length and fails on a longer one, which keeps a server that was left running
+away from every rollout that a newer one has changed.
+
 Each rollout has a *log* (a hash: ``eN`` is entry N, and ``pEPOCH:N`` its payload, which can so be read without a
 script; ``indexed`` is how many entries are named, and ``nNAME`` their places). Epochs pass 2^53, so they stay strings.
 
@@ -63,7 +66,7 @@ for n = 1, (#KEYS - 1) / 2 do
     local table_key, log = KEYS[2 * n - 1], KEYS[2 * n]
     local id, given_epoch, number, list = unpack(ARGV, 4 * n - 3, 4 * n)
     local state, head = unpack(redis.call('HMGET', table_key, 's:' .. id, 'h:' .. id))
-    local epoch, length = string.match(state or '', '^(%d+) %d+ (%d+)$')
+    local epoch, length = string.match(state or '', '^(%d+) %d+ (%d+)')
     local found = false
     list = cmsgpack.unpack(list)
     {body}
@@ -118,7 +121,7 @@ for n = 0, (#KEYS - 1) / 6 - 1 do
     local table_key, log, index, runs, totals, activity = unpack(KEYS, 6 * n + 1, 6 * n + 6)
     local plan = cmsgpack.unpack(ARGV[at])
     local id = plan.id
-    local is_fresh = (redis.call('HGET', table_key, 's:' .. id) or '') == plan.seen
+    local is_fresh = (string.match(redis.call('HGET', table_key, 's:' .. id) or '', '^%d+ %d+ %d+') or '') == plan.seen
     if is_fresh then
         changed[#changed + 1] = plan.run .. '/' .. id
         -- First, because a full server lets a script go on once it has written, and retiring must work then.
@@ -199,6 +202,9 @@ end
 reply[1] = stop
 return reply
 """
+
+# KEYS: a hash. Replies with its names and values in turn, also where the client would make a dict of a plain HGETALL.
+FIELDS = "return redis.call('HGETALL', KEYS[1])"
 
 # KEYS: table, index. ARGV: id.
 RECORD = """

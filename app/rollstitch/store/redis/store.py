@@ -114,16 +114,13 @@ class RedisStore:
             arguments = [argument for place in places for argument in parts[place].arguments]
             commands.append(["EVAL", script, len(keys) + 1, *keys, stamp.key, *arguments, stamp.id, stamp.commits])
         replies: dict[int, Any] = {}
-        for places, stamp, reply in zip(calls, stamps, self._run_all(commands), strict=True):
+        for places, stamp, reply in zip(calls, stamps, self._redis.run_all(commands), strict=True):
             if reply is None:
                 self._redis.is_replaced = True
                 self._redis.refuse_if_replaced()
             stamp.commits = max(stamp.commits, reply[0])
             replies.update(zip(places, reply[1], strict=True))
         return [replies[place] for place in range(len(parts))]
-
-    def _run_all(self, commands: Sequence[Command]) -> list[Any]:
-        return [self._redis.run(*commands[0])] if len(commands) == 1 else self._redis.run_all(commands)
 
     def _on_every_shard(self, command: Callable[[str], Command]) -> list[Any]:
         return self._redis.run_all([command(prefix) for prefix in _PREFIXES])
@@ -148,13 +145,13 @@ class RedisStore:
             for key, epoch, indexes in wanted
             if indexes
         ]
-        found = iter(self._run_all(commands))
+        found = iter(self._redis.run_all(commands))
         return [next(found) if places.indexes else [] for places in wanted]
 
     def record(self, key: Key) -> Found | None:
         prefix = _prefix_of(key)
         keys = f"{prefix}table:{key.run}", f"{prefix}index:{key.run}"
-        opened, head, record = self._redis.run("EVAL", scripts.RECORD, 2, *keys, key.rollout_id)
+        ((opened, head, record),) = self._redis.run_all([["EVAL", scripts.RECORD, 2, *keys, key.rollout_id]])
         return None if opened is None else Found(int(float(opened)), key.rollout_id, head or b"", record)
 
     def commit(self, changes: Sequence[Change]) -> list[bool]:
@@ -209,13 +206,13 @@ class RedisStore:
         return dict(+counts)
 
     def totals(self, run: str) -> dict[str, int]:
-        return _summed(self._on_every_shard(lambda prefix: ["HGETALL", f"{prefix}totals:{run}"]))
+        return _summed(self._on_every_shard(lambda prefix: ["EVAL", scripts.FIELDS, 1, f"{prefix}totals:{run}"]))
 
     def activity(self, run: str, since_minute: int) -> dict[tuple[int, str], int]:
         now = int(time.time()) // 60
         hours = range(max(since_minute, now - ACTIVITY_MINUTES) // 60, now // 60 + 1)
         keys = [f"{prefix}activity:{run}/{hour}" for prefix in _PREFIXES for hour in hours]
-        sums = _summed(self._redis.run_all([["HGETALL", key] for key in keys]))
+        sums = _summed(self._redis.run_all([["EVAL", scripts.FIELDS, 1, key] for key in keys]))
         by_minute = ((field.partition(" "), amount) for field, amount in sums.items())
         return {(int(minute), name): amount for (minute, _, name), amount in by_minute if int(minute) >= since_minute}
 
@@ -235,7 +232,7 @@ def _log_part(key: Key, epoch: int, values: Sequence[int | str], number: int = 0
 
 
 def _stored(state: bytes, head: bytes | None, indexed: bytes | None, *entries: bytes) -> Stored:
-    epoch, revision, length = map(int, state.split())
+    epoch, revision, length = map(int, state.split()[:3])
     return Stored(epoch, revision, head or b"", length, int(indexed or 0), list(entries))
 
 
@@ -254,7 +251,7 @@ def _commit(change: Change, minute: int) -> _Part:
         "kept_seconds": ACTIVITY_MINUTES * 60 + 3600,
     }
     if change.epoch:
-        plan["state"] = f"{change.epoch} {seen.revision + 1} {change.first_index + len(rows)}"
+        plan["state"] = f"{change.epoch} {seen.revision + 1} {change.first_index + len(rows)} {FORMAT_VERSION}"
         plan["payload_field"] = f"p{change.epoch}:"
     if filing := change.filing:
         plan |= {"head": filing.head, "labels": joined_labels(filing.labels), "opened": str(filing.opened)}
@@ -268,8 +265,8 @@ def _commit(change: Change, minute: int) -> _Part:
     return _Part(prefix, keys, arguments, sum(map(len, arguments)), frees_memory=plan["clears"])
 
 
-def _summed(hashes: list[dict[bytes, bytes]]) -> dict[str, int]:
+def _summed(hashes: list[list[bytes]]) -> dict[str, int]:
     sums = Counter[str]()
     for fields in hashes:
-        sums.update({name.decode(): int(amount) for name, amount in fields.items()})
+        sums.update({name.decode(): int(amount) for name, amount in zip(fields[::2], fields[1::2], strict=True)})
     return {name: amount for name, amount in sums.items() if amount}

@@ -1,10 +1,11 @@
 """The embedded store's file: its schema, how it is opened for durability, and the connections to it."""
 
+import random
 import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from os.path import samestat
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -39,7 +40,7 @@ _FORMAT_2 = (
     "CREATE TABLE commits (number INTEGER PRIMARY KEY, keys BLOB NOT NULL)",
 )
 _STORE_ID = "SELECT value FROM meta WHERE name = 'store_id'"
-_BUSY_SECONDS = 30
+_BUSY_SECONDS, _ALONE_SECONDS = 30, 3
 _OLDEST_SQLITE = (3, 51, 3)  # before it, two connections that write to one WAL can corrupt the file
 # A quota or a limit on file size shows as a failed write.
 _NO_ROOM = (apsw.SQLITE_FULL, apsw.SQLITE_IOERR_WRITE, apsw.SQLITE_IOERR_SHMSIZE)
@@ -54,6 +55,8 @@ class SqliteFile:
         self._is_replaced = False
         try:
             directory.mkdir(parents=True, exist_ok=True, mode=0o700)
+            if self._path.exists():
+                _raise_format(self._path)
             self._writer = self._connect(apsw.SQLITE_OPEN_CREATE)
             self.store_id = self._prepare()
             self._wal_path = Path(self._writer.filename_wal)
@@ -80,12 +83,10 @@ class SqliteFile:
         with _writing(db):
             version = db.pragma("user_version")
             check_format(version, str(self._path))  # again, for a newer server that is starting beside this one
-            if version < 1:
+            if not version:
                 db.execute(";".join(_FORMAT_1))
                 db.execute("INSERT INTO meta VALUES ('store_id', ?), ('probes', 0)", [uuid.uuid4().hex])
-            if version < 2:
-                db.execute(";".join(_FORMAT_2))
-                db.pragma("user_version", FORMAT_VERSION)
+            _migrate(db)
         return str(db.execute(_STORE_ID).get)
 
     @contextmanager
@@ -158,6 +159,34 @@ def _check_library() -> None:
             f"apsw was built against SQLite {version}, which can corrupt a store; install a wheel, which brings "
             "its own: pip install --force-reinstall --only-binary apsw apsw"
         )
+
+
+def _raise_format(path: Path) -> None:
+    """Only with the file to itself: an older server that still had it open would write rows that break the new ones."""
+    deadline = time.monotonic() + _ALONE_SECONDS
+    while True:
+        with closing(apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READWRITE)) as db:
+            db.set_busy_timeout(_BUSY_SECONDS * 1000)
+            if not 0 < db.pragma("user_version") < FORMAT_VERSION:
+                return
+            db.set_busy_timeout(0)  # two that start together must let go of the file, or each would wait for the other
+            db.pragma("locking_mode", "EXCLUSIVE")
+            with suppress(apsw.BusyError), _writing(db):
+                _migrate(db)
+                return
+        if time.monotonic() > deadline:
+            raise UnusableStore(
+                f"the store at {path.parent} has an older format, and another program has it open; "
+                "stop all of its servers, then start this one again"
+            )
+        time.sleep(random.uniform(0, 0.05))
+
+
+def _migrate(db: apsw.Connection) -> None:
+    """Within one transaction, so a crash leaves the old format or the new."""
+    if db.pragma("user_version") < 2:
+        db.execute(";".join(_FORMAT_2))
+        db.pragma("user_version", FORMAT_VERSION)
 
 
 def _id_without_wal(path: Path) -> str | None:
