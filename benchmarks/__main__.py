@@ -32,6 +32,7 @@ MEASURES = {
     "checks.crashes": ["crashes"],
     "checks.races": ["races"],
     "checks.capacity": ["capacity", "soak"],
+    "checks.memory": ["memory"],
     "checks.responsiveness": ["responsiveness"],
 }
 MODULE_OF = {name: module for module, names in MEASURES.items() for name in names}

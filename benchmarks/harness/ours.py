@@ -95,5 +95,9 @@ def samples_in(trajectory: dict[str, Any]) -> list[Arrays]:
     require(not trajectory["mask_sample"], f"rollstitch masked a rollout: {trajectory['mask_reasons']}")
     columns = {"token_ids": np.int32, "loss_mask": np.bool_, "logprobs": np.float32}
     return [
-        Arrays(*(array(sample[name], dtype) for name, dtype in columns.items())) for sample in trajectory["samples"]
+        Arrays(
+            *(array(sample[name], dtype) for name, dtype in columns.items()),
+            routed_experts=array(routes, np.uint8) if (routes := sample.get("routed_experts")) else None,
+        )
+        for sample in trajectory["samples"]
     ]
