@@ -22,6 +22,7 @@ from tests.capture.support import (
     dispositions,
     listen,
     post,
+    proxy_of,
     serving,
     url_of,
     with_middleware,
@@ -226,3 +227,31 @@ async def test_a_service_killed_in_mid_rollout_leaves_it_whole_or_masked(
         trajectory = await client.seal("r")
     assert codes(trajectory) == ([] if is_back_in_time else ["call_missing"])
     assert trained_tokens(trajectory) == recorded("chat-eos")[1][0][0] * 2 * is_back_in_time
+
+
+@pytest.mark.parametrize("when", ["before the call", "in mid-call"])
+async def test_a_frozen_service_holds_an_agent_for_retry_seconds_not_for_the_clients_timeout(
+    start_server, tmp_path, engine, when
+):
+    service = start_server(tmp_path)
+    async with (
+        serving(engine) as upstream,
+        proxy_of(service, upstream, retry_seconds=2) as url,
+        agent_at(f"{url}/rollouts/r/v1") as agent,  # it gives up long before the client's timeout
+    ):
+        await complete(agent, False)
+        try:
+            if when == "before the call":
+                service.process.send_signal(signal.SIGSTOP)
+                with pytest.raises(openai.InternalServerError) as refusal:
+                    await complete(agent, False)
+                assert (refusal.value.status_code, len(engine.requests)) == (503, 1)
+            else:
+                engine.pause_at = 3
+                call = asyncio.create_task(complete(agent, True))
+                await engine.paused.wait()
+                service.process.send_signal(signal.SIGSTOP)
+                engine.resume.set()
+                assert (await call).choices[0].finish_reason == "stop"
+        finally:
+            service.process.send_signal(signal.SIGCONT)
