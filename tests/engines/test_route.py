@@ -4,7 +4,7 @@ import pytest
 
 from rollstitch import Client, Rejected
 from rollstitch.errors import Invalid
-from rollstitch.training import to_verl
+from rollstitch.training import padded_batch
 from tests.engines.recordings import LLAMA, VLLM
 from tests.engines.test_odd_input import ODD
 from tests.engines.test_sglang import CHAT as CHAT_REQUEST
@@ -102,8 +102,8 @@ async def test_logprobs_are_refused_until_the_sender_states_the_models_defaults(
     await client.push_completion("unknown", **sent)
     await client.push_completion("plain", **sent, sampling={})
     with pytest.raises(Invalid, match="unstated_defaults"):
-        to_verl([await client.seal("unknown", reward=1.0)])
-    assert len(to_verl([await client.seal("plain", reward=1.0)])) == 1
+        padded_batch([await client.seal("unknown")])
+    assert padded_batch([await client.seal("plain")]).loss_mask.any()
 
 
 async def test_the_sender_states_what_the_request_left_to_the_engine(client):
