@@ -1,6 +1,7 @@
 """Both clients against a real server."""
 
 import asyncio
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,8 @@ from types import MappingProxyType
 import numpy as np
 import pytest
 
-from rollstitch import AsyncClient, Client, Conflict, Gone, NotFound, Rejected, Unavailable
+from rollstitch import AsyncClient, Client, Conflict, Gone, NotFound, Rejected, Trajectory, Unavailable
+from rollstitch.records.replies import read_reply
 from tests.service.wire import A, B, C, chat
 from tests.support import call, codes, event, trained_tokens
 
@@ -134,3 +136,12 @@ assert client.chat_prefix and "rollstitch.chat" in sys.modules and "rollstitch.e
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=20)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+async def test_a_sealed_trajectory_is_what_a_full_validation_of_the_reply_gives(client):
+    await client.push_many([A | {"temperature": 1, "metadata": {"k": [1]}}, B, event("cancel", "z")])
+    sealed = await client.seal("r")
+    reply = await client.connection.call("GET", "/v1/rollouts/r/trajectory", query={"format": "samples"})
+    checked = read_reply(Trajectory, reply)
+    assert (sealed.calls, sealed.samples[0].turns) == (checked.calls, checked.samples[0].turns)
+    assert pickle.loads(pickle.dumps(sealed)).samples[0].turns[0].metadata == {"k": [1]}

@@ -14,9 +14,10 @@ from rollstitch.client.debts import Debts
 from rollstitch.client.features import FeatureCalls
 from rollstitch.client.per_loop import PerLoop
 from rollstitch.client.pushing import Outgoing, Pusher
+from rollstitch.client.trajectories import read_trajectory
 from rollstitch.records.capture import STORED, Capture, Event
 from rollstitch.records.fields import checked_id
-from rollstitch.records.replies import Batch, IngestReport, Opened, PublicRecord, RolloutPage, Runs, read_reply
+from rollstitch.records.replies import IngestReport, Opened, PublicRecord, RolloutPage, Runs, read_reply
 from rollstitch.records.requests import View
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.records.validation import validated
@@ -104,13 +105,13 @@ class AsyncClient(FeatureCalls):
 
     async def seal(self, /, rollout_id: str, **facts_and_view: Any) -> Trajectory:
         reply = await self._seal(f"{_path(rollout_id)}/seal", facts_and_view, [rollout_id])
-        return read_reply(Trajectory, reply)
+        return read_trajectory(reply)
 
     async def seal_batch(self, /, rollouts: Iterable[Mapping[str, Any] | str], **view: Any) -> list[Trajectory]:
         """Each rollout is an id, or ``{rollout_id, ...facts}``. Also takes ``advantage`` and ``group_size``."""
         items = [{"rollout_id": item} if isinstance(item, str) else dict(item) for item in _listed(rollouts)]
         reply = await self._seal("/v1/batches", view | {"rollouts": items}, [item.get("rollout_id") for item in items])
-        return read_reply(Batch, reply).trajectories
+        return [read_trajectory(each) for each in reply["trajectories"]]
 
     async def _seal(self, path: str, body: dict[str, Any], rollout_ids: list[Any]) -> Any:
         wait = body.get("wait_seconds")
@@ -126,7 +127,7 @@ class AsyncClient(FeatureCalls):
         if view.get("require") is not None:  # an empty list would leave no trace in the query
             view["require"] = ",".join(_listed(view["require"]))
         reply = await self.connection.call("GET", f"{_path(rollout_id)}/trajectory", query=_as_samples(view))
-        return read_reply(Trajectory, reply)
+        return read_trajectory(reply)
 
     async def retire(self, *trajectories: Trajectory) -> list[bool]:
         """Frees their arrays. False for one that changed after it was read: read it again, it may be masked now."""

@@ -149,8 +149,7 @@ def _trim_routes(record: dict[str, Any], base: _Routed | None, known: int, promp
         experts = given.experts if is_parsed_array else arrays.integers(given, dimensions=3)
         model, media = (record.get("model"), experts.shape[1:]), sorted_spans(record.get("media"))
         # The server vouches for the base's first `known` tokens only. If the id was used again, those may be all.
-        lent = shared_length(base.media, media, known - 1) if base and base.model == model else 0
-        covered = min(base.rows, lent) if base else 0
+        covered = min(base.rows, shared_length(base.media, media, known - 1)) if base and base.model == model else 0
         first = max(start, min(covered, prompt_length - 1))  # the rows that produced its tokens must be its own
         experts = narrowed(experts[first - start :])
     except (ValueError, TypeError, KeyError):

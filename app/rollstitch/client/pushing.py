@@ -131,21 +131,26 @@ class Pusher:
             while queue[0] is not batch:
                 await queue[0].has_ended.wait()
             batch.has_left = True
+            batch.sender.remove_done_callback(give_up)
             try:
                 report = await self._send_all(batch.records, socket)
                 batch.rejections = {rejection.index: rejection for rejection in report.rejected}
             except Exception as error:
                 batch.failure = error
+            finally:
+                end()
 
-        def end(_: object) -> None:
-            if not batch.has_left:
-                self._owe(batch.records)
+        def give_up(_: object) -> None:
+            self._owe(batch.records)
+            end()
+
+        def end() -> None:
             queue.remove(batch)
             batch.has_ended.set()
 
         queue.append(batch := _Batch())
         batch.sender = asyncio.create_task(send())
-        batch.sender.add_done_callback(end)  # not a `finally`, which a task cancelled before its start never reaches
+        batch.sender.add_done_callback(give_up)  # a task that is cancelled before its start runs no `finally`
 
     async def _send_all(self, records: Iterable[Outgoing], via: PushSocket | Connection) -> IngestReport:
         report, unread = IngestReport(), enumerate(records)
