@@ -1,6 +1,6 @@
 """The least that a durable service on this stack can do: append and sync what arrives, and send bytes back.
 
-Plain httpx replays our client's traffic to it: the bodies, the sizes of the replies, and their overlap.
+Plain aiohttp replays our client's traffic to it: the bodies, the sizes of the replies, and their overlap.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from unittest import mock
 
-import httpx
+import aiohttp
 import msgpack
 from fastapi import FastAPI, Request, Response
 
@@ -23,6 +23,7 @@ from benchmarks.harness.rounds import Figures, Round, Stopwatch, push_all
 from benchmarks.harness.servers import running, serve_app
 from benchmarks.harness.workloads import Rollout, Workload, require
 from rollstitch import AsyncClient
+from rollstitch.client.connection import Connection
 from rollstitch.client.push_socket import PushSocket
 
 
@@ -43,25 +44,25 @@ class Traffic:
 async def record(client: AsyncClient, workload: Workload, rollouts: list[Rollout]) -> dict[str, Traffic]:
     """What our client puts on the wire, by phase. It is a round of its own, so that no timed one pays for it."""
     ids, records = ours.fresh_records(rollouts)
-    with _recording(PushSocket, "push", lambda body, report: (body, len(msgpack.packb(report)))) as push:
+    with _recording(PushSocket, "push", lambda report, body: (body, len(msgpack.packb(report)))) as push:
         await push_all(client.push, records)
-    with _recording(httpx.AsyncClient, "send", lambda request, reply: (request.content, len(reply.content))) as seal:
+    with _recording(Connection, "send", lambda reply, _method, _path, body: (body, len(reply.content))) as seal:
         await ours.seal(client, workload, ids)
     return {"push": push, "seal": seal}
 
 
 @contextmanager
-def _recording(owner: type, method: str, describe: Callable[[Any, Any], tuple[bytes, int]]) -> Iterator[Traffic]:
+def _recording(owner: type, method: str, describe: Callable[..., tuple[bytes, int]]) -> Iterator[Traffic]:
     traffic = Traffic()
     in_flight = 0
     send = getattr(owner, method)
 
-    async def recorded_send(sender: Any, request: Any, **options: Any) -> Any:
+    async def recorded_send(sender: Any, *request: Any, **options: Any) -> Any:
         nonlocal in_flight
         in_flight += 1
         traffic.most_in_flight = max(traffic.most_in_flight, in_flight)
-        reply = await send(sender, request, **options)
-        traffic.exchanges.append(describe(request, reply))
+        reply = await send(sender, *request, **options)
+        traffic.exchanges.append(describe(reply, *request))
         in_flight -= 1
         return reply
 
@@ -86,15 +87,16 @@ async def replaying(phases: Mapping[str, Traffic], rollouts: int, store: Path) -
         return watch.figures
 
     with running("benchmarks.peers.bare", str(log)) as server:
-        async with httpx.AsyncClient(base_url=server.url, timeout=None, trust_env=False) as http:
+        async with aiohttp.ClientSession(server.url, read_bufsize=2**20) as http:
             yield replay
 
 
-async def _exchange(http: httpx.AsyncClient, waiting: Iterator[tuple[bytes, int]]) -> int:
+async def _exchange(http: aiohttp.ClientSession, waiting: Iterator[tuple[bytes, int]]) -> int:
     """Takes requests until none is left, and returns the bytes received."""
     received = 0
     for body, reply_size in waiting:
-        received += len((await http.post(f"/{reply_size}", content=body)).content)
+        async with http.post(f"/{reply_size}", data=body) as reply:
+            received += len(await reply.read())
     return received
 
 
