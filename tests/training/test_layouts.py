@@ -58,8 +58,10 @@ def test_verl_gets_int16_routes_that_end_in_zeros_and_a_placeholder_of_the_same_
 def test_verl_gets_the_oldest_and_newest_numbered_weight_version():
     versions = {"weight_versions": [{"version": "10", "start": 0, "end": 1}, {"version": 9, "start": 1, "end": 2}]}
     named = {"weight_versions": [{"version": "default", "start": 0, "end": 2}]}
-    extras = [row["extra_fields"] for row in to_verl([chat("a", (), versions), chat("b", (), named)], weight_version=4)]
-    assert [(each["min_global_steps"], each["max_global_steps"]) for each in extras] == [(9, 10), (4, 4)]
+    one_token = {"weight_versions": [{"version": 9, "start": 0, "end": 1}]}
+    trajectories = [chat("a", one_token, versions), chat("b", (), named), chat("c", one_token, one_token)]
+    extras = [row["extra_fields"] for row in to_verl(trajectories, weight_version=4)]
+    assert [(each["min_global_steps"], each["max_global_steps"]) for each in extras] == [(9, 10), (4, 4), (4, 9)]
 
 
 def test_a_rollout_whose_last_call_was_aborted_before_a_token_is_not_completed():

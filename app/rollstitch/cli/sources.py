@@ -5,7 +5,7 @@ Every path is checked before the first record is read: part of a rollout could p
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from rollstitch.cli.lines import STDIN, Lines, file_lines, open_lines
 from rollstitch.cli.terminal import fail
 from rollstitch.records.capture import BadRecord, read_record
 from rollstitch.records.fields import is_id
+from rollstitch.records.stand_in import stand_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +53,7 @@ def _source(lines: Lines) -> RecordSource:
 def _line(place: str, value: Any, size: int) -> Line:
     if isinstance(value, dict) or not isinstance(bad := read_record(value), BadRecord):
         return Line(place, value, size)
-    # The server refuses the unknown field and remembers whose record it was, which masks the rollout.
-    ids = {"rollout_id": bad.rollout_id, "model_call_id": bad.model_call_id, "attempt": bad.attempt}
-    kind = {} if bad.kind == "capture" else {"kind": bad.kind}
-    return Line(place, {"unreadable_line": True, **kind, **ids}, size, f"{bad.detail} ({bad.code})")
+    return Line(place, stand_in(asdict(bad)), size, f"{bad.detail} ({bad.code})")
 
 
 def _gym_rollout(rollout: gym.RolloutFiles) -> RecordSource:

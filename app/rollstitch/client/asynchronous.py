@@ -14,13 +14,14 @@ from rollstitch.client.debts import Debts
 from rollstitch.client.features import FeatureCalls
 from rollstitch.client.per_loop import PerLoop
 from rollstitch.client.pushing import Outgoing, Pusher
-from rollstitch.client.trajectories import read_trajectory
+from rollstitch.client.trajectories import read_batch, read_trajectory
 from rollstitch.records.capture import STORED, Capture, Event
 from rollstitch.records.fields import checked_id
 from rollstitch.records.replies import IngestReport, Opened, PublicRecord, RolloutPage, Runs, read_reply
 from rollstitch.records.requests import View
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.records.validation import validated
+from rollstitch.wire import encoding
 
 Pushable = Mapping[str, Any] | Capture | Event
 
@@ -111,23 +112,23 @@ class AsyncClient(FeatureCalls):
         """Each rollout is an id, or ``{rollout_id, ...facts}``. Also takes ``advantage`` and ``group_size``."""
         items = [{"rollout_id": item} if isinstance(item, str) else dict(item) for item in _listed(rollouts)]
         reply = await self._seal("/v1/batches", view | {"rollouts": items}, [item.get("rollout_id") for item in items])
-        return [read_trajectory(each) for each in reply["trajectories"]]
+        return read_batch(reply).trajectories
 
-    async def _seal(self, path: str, body: dict[str, Any], rollout_ids: list[Any]) -> Any:
+    async def _seal(self, path: str, body: dict[str, Any], rollout_ids: list[Any]) -> bytes:
         wait = body.get("wait_seconds")
         held = wait if isinstance(wait, int | float) and wait > 0 else 0
         await self._pusher.get().settle(rollout_ids)
-        reply = await self.connection.call("POST", path, _as_samples(body), held_seconds=held)
+        reply = await self.connection.send("POST", path, encoding.pack(_as_samples(body)), held_seconds=held)
         for rollout_id in () if body.get("dry_run") else rollout_ids:
             self._compressor.forget(rollout_id)
-        return reply
+        return reply.content
 
     async def trajectory(self, /, rollout_id: str, **view: Any) -> Trajectory:
         """A sealed rollout again."""
         if view.get("require") is not None:  # an empty list would leave no trace in the query
             view["require"] = ",".join(_listed(view["require"]))
-        reply = await self.connection.call("GET", f"{_path(rollout_id)}/trajectory", query=_as_samples(view))
-        return read_trajectory(reply)
+        reply = await self.connection.send("GET", f"{_path(rollout_id)}/trajectory", query=_as_samples(view))
+        return read_trajectory(reply.content)
 
     async def retire(self, *trajectories: Trajectory) -> list[bool]:
         """Frees their arrays. False for one that changed after it was read: read it again, it may be masked now."""

@@ -1,24 +1,17 @@
-"""Turns a reply into a `Trajectory`. Its calls and turns are many and plain, so they are not validated one by one."""
+"""Reads trajectories straight from a reply's bytes. They are the one reply large enough for that to matter."""
 
-from typing import Any, TypeVar
+from typing import Any
 
-from rollstitch.records.replies import read_reply
-from rollstitch.records.trajectory import CallOutcome, Trajectory, Turn
+from msgspec.msgpack import Decoder
 
-Plain = TypeVar("Plain", CallOutcome, Turn)
-
-
-def read_trajectory(reply: dict[str, Any]) -> Trajectory:
-    samples = [sample | {"turns": []} for sample in reply["samples"]]
-    trajectory = read_reply(Trajectory, reply | {"calls": [], "samples": samples})
-    trajectory.calls = [_adopt(CallOutcome, fields) for fields in reply["calls"]]
-    for sample, sent in zip(trajectory.samples, reply["samples"], strict=True):
-        sample.turns = [_adopt(Turn, fields) for fields in sent["turns"]]
-    return trajectory
+from rollstitch.records.replies import Batch
+from rollstitch.records.trajectory import Trajectory
+from rollstitch.wire import arrays
 
 
-def _adopt(kind: type[Plain], fields: dict[str, Any]) -> Plain:
-    """Unlike the constructor, this copies nothing, and takes a field that a newer server has added."""
-    value = object.__new__(kind)
-    value.__dict__ = fields
-    return value
+def _array(_: type, encoded: Any) -> arrays.Array:
+    return arrays.decode(encoded).copy()  # trainers write to their arrays, and torch warns about read-only ones
+
+
+read_trajectory = Decoder(Trajectory, dec_hook=_array).decode
+read_batch = Decoder(Batch, dec_hook=_array).decode

@@ -32,7 +32,7 @@ def to_verl(
     replay: bool = True,
     **limits: Unpack[Fitting],
 ) -> Layout:
-    """``weight_version`` is for samples that have no numbered one. The last row of the routes is a filler of zeros."""
+    """``weight_version`` is for tokens that have no numbered one. The last row of the routes is a filler of zeros."""
     selection = select(trajectories, placeholders=True, one_row_per_rollout=one_row_per_rollout, **limits)
     check_scoring(selection.rows, _VERL, temperature, logprobs)
     scored = list(zip(selection.rows, rewards_for(selection.rows, baseline), strict=True))
@@ -92,7 +92,7 @@ def _without_masked_votes(
 
 def _output(row: Row, reward: float, logprobs: bool, weight_version: int) -> dict[str, Any]:
     sample, start = row.sample, row.prompt_length
-    versions = _numbered_versions(sample) or [weight_version]
+    versions = _versions(sample, weight_version)
     return {
         "prompt_ids": sample.token_ids[:start].tolist(),
         "response_ids": sample.token_ids[start:].tolist(),
@@ -106,6 +106,10 @@ def _output(row: Row, reward: float, logprobs: bool, weight_version: int) -> dic
     }
 
 
-def _numbered_versions(sample: Sample) -> list[int]:
-    names = (str(span["version"]) for span in sample.weight_versions)
-    return [int(name) for name in names if name.isdecimal() and len(name) < 19]  # a longer one overflows int64
+def _versions(sample: Sample, otherwise: int) -> list[int]:
+    """``otherwise`` stands for the tokens that have no numbered version, which may be the oldest."""
+    # A longer number overflows int64.
+    spans = [span for span in sample.weight_versions if (name := str(span["version"])).isdecimal() and len(name) < 19]
+    versions = [int(span["version"]) for span in spans]
+    is_covered = sum(span["end"] - span["start"] for span in spans) == sample.loss_mask.sum()
+    return versions if versions and is_covered else [*versions, otherwise]
