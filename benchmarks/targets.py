@@ -41,7 +41,7 @@ EVIDENCE = within(3, 1.5)
 
 NO_FAULTS = within(0, unit="")
 CAPACITY = within(500, unit=" MB")
-MEMORY = within(1000, unit=" MB")  # less than the default --max-buffer-mb alone
-MEMORY_WITH_SMALL_BUFFERS = within(400, unit=" MB")  # those 64 MiB, the cache's 192, and the program
+# What the settings allow: --max-buffer-mb (1,024, or 64), --cache-mb (192), and 130 MB for the program.
+MEMORY, MEMORY_WITH_SMALL_BUFFERS = within(1400, unit=" MB"), within(400, unit=" MB")
 SOAK = within(5, unit="%")
 HEALTH_P99 = within(50, unit=" ms")

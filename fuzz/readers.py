@@ -14,7 +14,8 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from rollstitch.errors import Invalid
-from rollstitch.ledger import log
+from rollstitch.ledger.arrival import arrival_of
+from rollstitch.ledger.log import Payload
 from rollstitch.records.capture import Capture, read_record
 from rollstitch.records.experts import read_routes
 from rollstitch.wire import arrays, encoding
@@ -91,7 +92,7 @@ def a_stream_reads_the_same_wherever_it_is_cut(stream: tuple[str, bytes], cuts: 
         assert _readable(pieces) == _readable(whole)
     for record in map(read_record, whole + pieces):
         if isinstance(record, Capture):
-            log.Payload.read(log.split(record)[2])
+            Payload.read(b"".join(arrival_of(record).payload))
     with suppress(Invalid):
         parse_document(data, media_type)
 
