@@ -1,6 +1,5 @@
 """Runs a side feature's heavy work in another process. In a thread, it would hold the interpreter that pushes need."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -10,7 +9,7 @@ from anyio import to_process
 from rollstitch.records.validation import Model, validated
 from rollstitch.server.http.exchange import Exchange
 from rollstitch.server.http.negotiation import DOCUMENTS, body_type
-from rollstitch.service.service import turn_to_reply
+from rollstitch.service.service import in_thread, turn_to_reply
 from rollstitch.wire.parsing import parse_document
 
 Given = TypeVar("Given")
@@ -46,7 +45,7 @@ async def reply_apart(exchange: Exchange, answer: Callable[[Given], bytes], gath
     """
     exchange.end_if_caller_leaves()
     async with turn_to_reply(exchange.workers, exchange.share):
-        data = await to_process.run_sync(answer, await asyncio.to_thread(gather), cancellable=True)
+        data = await to_process.run_sync(answer, await in_thread(gather), cancellable=True)
         exchange.share.add_reply(len(data))
     exchange.workers = exchange.service.workers  # sending is light, and must not queue behind the next heavy request
     await exchange.write([data])

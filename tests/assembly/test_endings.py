@@ -79,6 +79,11 @@ def test_one_that_it_keeps_a_part_of_masks(mode, prompt):
     assert (reasons(trajectory), blamed(trajectory, "reply_kept_in_part")) == ({"reply_kept_in_part"}, {"a"})
 
 
+def test_it_masks_until_the_tokens_that_its_cancel_speaks_of_have_arrived():
+    trajectory = in_any_order([event("cancel", "a", finish_reason="abort"), call("b", [1, 2], [5])])
+    assert blamed(trajectory, "call_missing") == {"a"}
+
+
 def test_the_cancel_alone_may_say_that_a_finished_reply_was_cut_off():
     records = [call("a", [1], [2, 3], finish_reason="stop"), event("cancel", "a", finish_reason="abort")]
     assert reasons(in_any_order([*records, call("b", [1, 2], [5])])) == {"reply_kept_in_part"}

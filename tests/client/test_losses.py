@@ -1,11 +1,14 @@
 """Whatever becomes of a call that a client was given, its rollout never seals one call short."""
 
 import asyncio
+import itertools
+import signal
+import threading
 import time
 
 import pytest
 
-from rollstitch import AsyncClient, Rejected, Unavailable
+from rollstitch import AsyncClient, Client, Rejected, Unavailable
 from tests.support import call, codes, event, trained_tokens
 
 CHAIN = [call("a", [1], [2]), call("b", [1, 2, 3], [4]), call("c", [1, 2, 3, 4, 5], [6])]
@@ -190,3 +193,27 @@ async def test_retention_spares_a_rollout_that_is_still_being_written(start_serv
             history = [*history, 2]
             await asyncio.sleep(0.1)
         assert trained_tokens(await client.seal("r")) == history[1:]
+
+
+async def test_a_push_whose_task_is_cancelled_before_it_starts_masks(client):
+    await client.push(CHAIN[0])
+    asyncio.create_task(client.push(CHAIN[1])).cancel()
+    assert codes(await client.seal("r")) == ["call_missing"]
+
+
+async def test_a_failed_push_of_endless_records_returns(unused_tcp_port):
+    async with AsyncClient(f"http://127.0.0.1:{unused_tcp_port}", retry_seconds=0) as client:
+        with pytest.raises(Unavailable):
+            await client.push_many(event("begin", f"c{number}") for number in itertools.count())
+
+
+def test_ctrl_c_ends_a_waiting_seal_and_leaves_its_rollout_open(server, run):
+    with Client(server.url, run=run) as client:
+        client.push(CHAIN[0])
+        threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            client.seal("r", expected_calls=2, wait_seconds=60)
+        time.sleep(0.3)
+        client.push(CHAIN[1])
+        time.sleep(0.2)
+        assert client.rollout("r").state == "open"

@@ -1,8 +1,11 @@
 """Callers that hang up, stall, crowd in or ask for much. None of them holds up the others, or keeps memory."""
 
 import asyncio
+import gzip
 import json
+import resource
 import sys
+import threading
 from contextlib import closing
 
 import apsw
@@ -10,15 +13,17 @@ import httpx
 import msgpack
 import numpy as np
 import pytest
+from anyio import CapacityLimiter
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
 from benchmarks.harness.servers import Server, used_bytes
 from rollstitch import AsyncClient
+from rollstitch.service.service import in_worker
 from rollstitch.store.sqlite.file import FILE_NAME
 from tests.guards.waiting import metric, status_of, until
 from tests.service.wire import JSON, MSGPACK, NDJSON, A, B, outcome, problem, push, seal, send, verdict
-from tests.support import call
+from tests.support import call, event
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 FLAGS = ["--max-buffer-mb", "64", "--cache-mb", "16", "--stuck-seconds", "1"]
@@ -83,7 +88,8 @@ async def test_stalled_readers_stay_within_the_budget_and_give_way(module_server
     await until(lambda: metric(guarded, HELD), 0)
 
 
-async def test_an_upload_that_stalls_gives_way(module_server, guarded, run):
+@pytest.mark.parametrize("drip", [b"", b"1\r\nx\r\n"], ids=["silent", "dripping"])
+async def test_an_upload_that_stalls_gives_way(module_server, guarded, run, drip):
     unfinished = b'{"rollout_id": "' + b"x" * 2**26
     line, framing = f"POST /v1/captures?run={run}", {"transfer_encoding": "chunked", "content_type": NDJSON}
     reader, writer = await ask(module_server, line, **framing)
@@ -91,7 +97,10 @@ async def test_an_upload_that_stalls_gives_way(module_server, guarded, run):
     await until(lambda: metric(guarded, HELD), len(unfinished))
     assert problem(await push(guarded, A)) == (429, "overloaded")
     async with AsyncClient(module_server.url, run=run) as client:
-        await client.push(A)
+        pushing = asyncio.create_task(client.push(A))
+        while (await asyncio.wait([pushing], timeout=0.5))[1]:
+            writer.write(drip)
+        pushing.result()
     assert b" 408 " in await reader.readline()
     writer.close()
 
@@ -206,3 +215,53 @@ async def test_a_record_of_13_million_values_is_stored(start_server, tmp_path):
     async with httpx.AsyncClient(base_url=start_server(tmp_path).url, timeout=120) as http:
         assert outcome(await send(http, body, JSON)) == (200, 1, 0, [])
         assert verdict(await seal(http, format="samples", mode="terminal")) == ["terminal_not_found"]
+
+
+async def test_a_waiting_seal_does_not_keep_out_the_one_upload_that_may_pass_the_budget(start_server, tmp_path):
+    async with AsyncClient(start_server(tmp_path, "--max-buffer-mb", "2").url, retry_seconds=0) as client:
+        waiting = asyncio.create_task(client.seal("r", expected_calls=1, wait_seconds=60))
+        await asyncio.sleep(0.3)
+        await client.push(routed("r", 8000))
+        assert not (await waiting).mask_sample
+
+
+async def test_gzip_bodies_count_as_they_are_inflated(module_server, guarded):
+    growth, body = Growth(module_server), gzip.compress(b"{}" + b" " * 60_000_000)
+    headers = {"content-type": JSON, "content-encoding": "gzip"}
+    asks = [guarded.post(f"/v1/rollouts/r{number}/seal", content=body, headers=headers) for number in range(12)]
+    assert {reply.status_code for reply in await asyncio.gather(*asks)} == {200, 429}
+    assert growth.megabytes < 500  # of 1,440
+
+
+async def test_a_cancelled_request_keeps_its_worker_until_the_work_ends():
+    workers, may_end = CapacityLimiter(1), threading.Event()
+    request = asyncio.create_task(in_worker(workers, may_end.wait, 10))
+    await asyncio.sleep(0.05)
+    request.cancel()
+    await asyncio.sleep(0.05)
+    assert not workers.available_tokens
+    may_end.set()
+    await asyncio.wait([request])
+    assert request.cancelled() and workers.available_tokens
+
+
+def test_a_server_raises_its_limit_on_open_files(start_server, tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, hard))
+    try:
+        server = start_server(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)[0] == min(hard, 2**16)
+
+
+async def test_a_loss_that_lands_after_the_seal_is_counted(guarded):
+    async def counted():
+        lines = (await guarded.get("/metrics")).text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if 'mask_reasons_total{reason="call_lost"}' in line)
+
+    await push(guarded, A)
+    await seal(guarded)
+    before = await counted()
+    await push(guarded, event("lost", "b"))
+    assert await counted() == before + 1

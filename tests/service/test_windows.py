@@ -6,11 +6,12 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from rollstitch.records.requests import SealRequest
+from rollstitch.records.requests import CaptureQuery, SealRequest
 from rollstitch.service import loading
 from rollstitch.service.budget import Share
 from rollstitch.service.decoding import Checker
 from rollstitch.service.delivery import Judge
+from rollstitch.service.excerpts import take_excerpt
 from rollstitch.service.ingest import Ingest
 from rollstitch.service.lifecycle import delete_run
 from rollstitch.service.limits import Limits
@@ -18,10 +19,11 @@ from rollstitch.service.seal import seal
 from rollstitch.service.service import Service
 from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import Key
+from rollstitch.wire import encoding
 from tests.assembly.simulation import Simulation
 from tests.assembly.verdicts import answer
 from tests.service.wire import chat, delta
-from tests.support import event, trained_tokens
+from tests.support import call, event, trained_tokens
 
 LIMITS = Limits(*[2**20] * 5)
 NO_CACHE, AMPLE = 1, 2**28
@@ -64,6 +66,15 @@ async def sealed(service, run, **request):
     return delivery.trajectory
 
 
+async def read_on(service, run, cursors):
+    """The records since the last such call."""
+    share, query = Share(service.budget), CaptureQuery(after=cursors.get(run))
+    excerpt = await take_excerpt(service, Key(run, "r"), query, share)
+    share.close()
+    cursors[run] = excerpt.cursor
+    return encoding.dumps(list(excerpt.records(service.store)))
+
+
 def deltas(turns):
     first, *others = chat(turns)
     return [first, *(delta(record, f"c{turn}", 2 * turn + 2) for turn, record in enumerate(others))]
@@ -76,18 +87,21 @@ def with_resends_and_conflicts(records, rng):
             yield rng.choice(records[: at + 1]) | ({"model": "another"} if rng.random() < 0.1 else {})
 
 
-async def test_windows_admit_and_refuse_exactly_what_the_whole_log_does(location, monkeypatch):
+async def test_windows_admit_refuse_and_read_back_exactly_what_the_whole_log_does(location, monkeypatch):
     monkeypatch.setattr(loading, "_FEW_ENTRIES", 1)
     async with serving(location, AMPLE) as warm, serving(location, NO_CACHE) as cold:
         with_deltas = (each for each in map(Simulation, range(1000)) if each.sends_deltas and len(each.calls) > 4)
         for _, simulation in zip(range(30), with_deltas, strict=False):
             rng, runs = random.Random(simulation.seed), [f"{side}{simulation.seed}" for side in "wc"]
+            cursors = {}
             order = {call.id: at for at, call in enumerate(simulation.calls)}
             records = sorted(simulation.records, key=lambda record: order[record["model_call_id"]] + rng.gauss(0, 1))
             for record in with_resends_and_conflicts(records, rng):
                 assert await push(warm, runs[0], record) == await push(cold, runs[1], record), simulation.seed
                 if rng.random() < 0.5:  # the one rollout that was last used stays in memory
                     await push(cold, "other", event("begin", "a"))
+                if rng.random() < 0.5:
+                    assert await read_on(warm, runs[0], cursors) == await read_on(cold, runs[1], cursors)
             expected, found = [await sealed(warm, run, mode="forest") for run in runs]
             assert answer(found) == answer(expected), simulation.seed
 
@@ -132,3 +146,59 @@ async def test_a_server_that_skips_its_read_still_answers_by_what_another_did(lo
 
         assert [each.code for each in (await push(owner, "sealed", second)).rejected] == ["rollout_sealed"]
         assert (await push(owner, "deleted", first)).accepted == 1  # from memory, it is a duplicate
+
+
+async def test_past_the_cache_following_a_rollout_reads_only_what_is_new(location):
+    async with serving(location, NO_CACHE) as service:
+        records, cursors = deltas(1000), {}
+        await push(service, "run", *records[:990])
+        await read_on(service, "run", cursors)
+        await push(service, "other", event("begin", "a"))
+        await push(service, "run", records[990])
+        before = service.store.entries_read
+        for record in records[991:]:
+            await push(service, "run", record)
+            await push(service, "other", event("begin", "a"))
+            assert record["model_call_id"].encode() in await read_on(service, "run", cursors)
+        assert service.store.entries_read - before < 500
+
+
+@pytest.mark.parametrize(
+    "facts", [{"expected_calls": 1000}, {"terminal_call_id": "c999"}, {"terminal_response_id": "last"}, {}]
+)
+async def test_past_the_cache_a_waiting_seal_reads_only_what_is_new(location, facts):
+    async with serving(location, NO_CACHE) as service:
+        *records, last = deltas(1000)
+        await push(service, "run", *records[:990], *([] if facts else [event("begin", "c999")]))
+        waiting = asyncio.create_task(sealed(service, "run", wait_seconds=60, **facts))
+        for record in records[990:]:
+            await asyncio.sleep(0.03)
+            await push(service, "run", record, call("a", [1], [2], rollout_id="other"))
+        assert not waiting.done()
+        assert service.store.entries_read < 3500  # once to wait, and once to index
+        await push(service, "run", last | {"response_id": "last"})
+        assert trained_tokens(await asyncio.wait_for(waiting, 20)) == list(range(5000, 6000))
+
+
+async def test_a_waiting_seal_ends_when_its_terminal_s_base_arrives(location):
+    async with serving(location, AMPLE) as service:
+        first, second, third = deltas(3)
+        await push(service, "run", third | {"response_id": "last"})
+        waiting = asyncio.create_task(sealed(service, "run", wait_seconds=60, terminal_response_id="last"))
+        for record in (second, first):
+            await asyncio.sleep(0.03)
+            await push(service, "run", record)
+        assert trained_tokens(await asyncio.wait_for(waiting, 20)) == [5000, 5001, 5002]
+
+
+async def test_a_cold_push_does_not_wait_for_the_logs_that_others_are_reading(location):
+    *records, last = deltas(600)
+    async with serving(location, NO_CACHE) as service:
+        for run in range(17):
+            await push(service, f"run{run}", *records)
+        await push(service, "other", event("begin", "a"))
+        readers = [asyncio.create_task(sealed(service, f"run{run}", wait_seconds=60)) for run in range(16)]
+        await asyncio.sleep(0)
+        await push(service, "run16", last)
+        assert service.store.entries_read < 12 * len(records)
+        await asyncio.gather(*readers)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from rollstitch.ledger.ledger import Ledger
+from rollstitch.ledger.log import Note
 from rollstitch.records.requests import Facts
 from rollstitch.records.trajectory import MaskReason
 
@@ -40,9 +41,12 @@ def captured_count(ledger: Ledger) -> int:
     return len(ledger.calls) + len(ledger.unplaced.keys() - ledger.calls.keys())
 
 
-def unfinished(ledger: Ledger) -> list[str]:
-    cancelled = ledger.notes["cancel"]
-    return [call_id for call_id in ledger.notes["begin"] if not ledger.captured(call_id) and call_id not in cancelled]
+def unfinished(ledger: Ledger) -> dict[str, Note]:
+    """The calls whose capture is owed: they began, or were cancelled after the agent had read some of the reply."""
+    cancels = ledger.notes["cancel"]
+    notes = [note for call_id, note in ledger.notes["begin"].items() if call_id not in cancels]
+    notes += [note for note in cancels.values() if note.fields.get("finish_reason") == "abort"]
+    return {note.id: note for note in notes if not ledger.captured(note.id)}
 
 
 def absent_parents(ledger: Ledger) -> set[str]:
@@ -65,8 +69,8 @@ def gaps(ledger: Ledger, facts: Facts) -> list[MaskReason]:
         detail = f"a record was refused and never resent: {refusals[0].fields['detail']}"
         reasons.append(reason("call_refused", (note.id for note in refusals if note.id), detail))
     if begun := unfinished(ledger):
-        detail = "a call began but was neither captured nor cancelled; seal with wait_seconds if it may still arrive"
-        stated = (ledger.notes["begin"][call_id].fields.get("reason") for call_id in begun)
+        detail = "a call began or was cut off, but was never captured; seal with wait_seconds if it may still arrive"
+        stated = (note.fields.get("reason") for note in begun.values() if note.kind == "begin")
         reasons.append(reason("call_missing", begun, min(filter(None, stated), default=detail)))
     if parents := absent_parents(ledger):
         reasons.append(reason("call_missing", parents, "a stated parent_call_id was never captured"))

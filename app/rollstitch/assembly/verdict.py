@@ -9,7 +9,7 @@ from rollstitch.assembly.breaks import find_breaks
 from rollstitch.assembly.chains import Chains, chains_of
 from rollstitch.assembly.ending import ending_of, unanswered
 from rollstitch.assembly.link import Forest, link
-from rollstitch.assembly.reasons import absent_parents, captured_count, gaps, merged, reason, unfinished
+from rollstitch.assembly.reasons import captured_count, gaps, merged, reason, unfinished
 from rollstitch.assembly.resumption import resumed, was_cut_off
 from rollstitch.assembly.retries import Fate, resolve_retries
 from rollstitch.assembly.terminal import find_terminal, named_calls, names_terminal
@@ -99,17 +99,6 @@ def _judge(ledger: Ledger, facts: Facts, view: View, excluded: Collection[str]) 
         cancels = unanswered(ledger, set_aside, set(excluded))
         verdict.ending = ending_of(cancels, forest, set_aside, [chain[-1] for chain in chains.owned], named)
     return verdict
-
-
-def is_waiting(ledger: Ledger, facts: Facts) -> bool:
-    """Whether a call that the records or the facts promise has yet to arrive."""
-    return bool(
-        set(unfinished(ledger)) - ledger.notes["lost"].keys()
-        or ledger.unplaced
-        or absent_parents(ledger)
-        or captured_count(ledger) < (facts.expected_calls or 0)
-        or (names_terminal(facts) and not named_calls(ledger, facts))
-    )
 
 
 def _set_aside(
@@ -218,8 +207,9 @@ def _outcomes(
         *ledger.unplaced,
         *(key[0] for key in ledger.refusals),
     }
+    owed = {*notes["lost"], *unfinished(ledger)}
     for call_id in sorted(mentioned - ledger.calls.keys() - {""}):
-        is_cancelled = call_id in notes["cancel"] and call_id not in notes["lost"] and call_id not in ledger.unplaced
+        is_cancelled = call_id in notes["cancel"] and call_id not in owed and call_id not in ledger.unplaced
         outcomes.append(CallOutcome(call_id, None, "cancelled" if is_cancelled else "missing"))
     return outcomes
 

@@ -20,16 +20,10 @@ def proxy(context: typer.Context) -> None:
 
 
 def _serve(settings: ProxySettings) -> None:
-    import resource
-
     from rollstitch.capture.proxy import create_proxy
     from rollstitch.server.listening import AnnouncingServer, listen, url_of
     from rollstitch.server.tuning import tune_process
 
-    # A stream takes two sockets, and the usual soft limit is 1,024.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if most != resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     listener = listen(settings.host, settings.port)
     app = create_proxy(settings)
     server = AnnouncingServer("rollstitch proxy", url_of(listener), app, lifespan="on", ws="none", log_level="warning")

@@ -65,6 +65,7 @@ class AsyncClient(FeatureCalls):
     async def close(self) -> None:
         """Finishes the running loop's pushes, and closes its connections. A later call opens new ones."""
         if pusher := self._pusher.take():
+            self._debts.add_unstarted(None)
             await pusher.close()
         await self.connection.close()
 
@@ -86,9 +87,12 @@ class AsyncClient(FeatureCalls):
 
         The record is read by this call, not by the await, so an agent may go on to extend its history.
         """
-        return self._push(Outgoing(record, self._compressor))
+        outgoing = Outgoing(record, self._compressor)
+        self._debts.unstarted[outgoing] = outgoing.ids, outgoing.data
+        return self._push(outgoing)
 
     async def _push(self, outgoing: Outgoing) -> None:
+        self._debts.unstarted.pop(outgoing, None)
         await self._pusher.get().push(outgoing)
 
     async def push_many(self, records: Iterable[Pushable]) -> IngestReport:

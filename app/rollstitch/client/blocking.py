@@ -17,7 +17,11 @@ def _blocking(
 ) -> Callable[Concatenate["Client", Arguments], Result]:
     @wraps(method)
     def call(self: "Client", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return self._thread.submit(method(self._client, *args, **kwargs)).result()
+        future = self._thread.submit(method(self._client, *args, **kwargs))
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, a seal must not go on waiting, and then freeze its rollout
 
     return call
 

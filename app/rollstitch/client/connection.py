@@ -14,11 +14,11 @@ import msgpack
 import orjson
 from yarl import URL
 
-from rollstitch.client.open_files import allow_open_files
 from rollstitch.client.per_loop import PerLoop
 from rollstitch.client.proxies import proxy_for
 from rollstitch.client.watchdog import Frozen, Watchdog
 from rollstitch.errors import RollstitchError, Unavailable, error_for
+from rollstitch.open_files import allow_open_files
 from rollstitch.records.fields import DEFAULT_RUN, checked_id
 from rollstitch.wire import encoding
 

@@ -1,7 +1,7 @@
 """Sends records in as few requests as it can, because a request costs far more than a record does."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -92,14 +92,21 @@ class Pusher:
 
     async def push_many(self, records: Iterable[Any]) -> IngestReport:
         with self.ahead_of_seals():
-            return await self._send_all((Outgoing(record, self._compressor) for record in records), self._connection)
+            outgoing = (Outgoing(record, self._compressor) for record in records)
+            try:
+                return await self._send_all(outgoing, self._connection)
+            except BaseException:
+                if isinstance(records, Sized):  # any other may have no end
+                    self._owe(outgoing)
+                raise
 
     async def settle(self, rollout_ids: Iterable[object] | None) -> None:
         """Waits for the pushes so far of these rollouts, or of all. A seal that overtook one would be a call short."""
         await asyncio.sleep(0)  # lets a push start that was only just made a task
         batches = [batch for queue in self._queues for batch in queue]
-        if batches and rollout_ids is not None:
-            named = {each for each in rollout_ids if isinstance(each, str)}
+        named = None if rollout_ids is None else {each for each in rollout_ids if isinstance(each, str)}
+        self._debts.add_unstarted(named)
+        if named is not None:
             batches = [batch for batch in batches if any(each.rollout_id in named for each in batch.records)]
         for batch in batches:
             await batch.answer()
@@ -132,12 +139,15 @@ class Pusher:
                 await queue[0].has_ended.wait()
             batch.has_left = True
             batch.sender.remove_done_callback(give_up)
+            unsent = iter(batch.records)
             try:
-                report = await self._send_all(batch.records, socket)
+                report = await self._send_all(unsent, socket)
                 batch.rejections = {rejection.index: rejection for rejection in report.rejected}
             except Exception as error:
                 batch.failure = error
             finally:
+                if batch.rejections is None:
+                    self._owe(unsent)
                 end()
 
         def give_up(_: object) -> None:
@@ -160,8 +170,6 @@ class Pusher:
                 await self._debts.pay()
                 request = self._tally(request, await via.push(b"".join([each.data for _, each in request])), report)
         except BaseException:
-            with suppress(Exception):  # from the caller's iterator
-                request += unread
             self._owe(each for _, each in request)
             raise
         report.rejected.sort(key=lambda rejection: rejection.index)

@@ -7,8 +7,10 @@ A *window* is a ledger that starts part of the way through its log. It admits a 
 has recalled the earlier entries that name the delta and its base. So a push never costs a replay of the history.
 """
 
-from collections.abc import Collection, Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from copy import copy
+from dataclasses import dataclass
 
 from rollstitch.errors import Conflict, Invalid, RollstitchError
 from rollstitch.ledger import rows
@@ -29,16 +31,32 @@ class NeedsWholeLog(Exception):
     """A window holds too little to decide."""
 
 
-def names_needed(record: Admissible) -> Collection[str] | None:
-    """The call ids that a window must recall to admit the record. None if it takes the whole tree."""
+@dataclass(frozen=True, slots=True)
+class Need:
+    """The part of a log that something must see."""
+
+    names: tuple[str, ...] = ()  # every entry that has one of these call ids
+    since: int = sys.maxsize  # and every entry from this place on
+
+    @staticmethod
+    def of_all(needs: Sequence["Need"]) -> "Need":
+        if len(needs) == 1:
+            return needs[0]
+        return Need(tuple(name for need in needs for name in need.names), min(need.since for need in needs))
+
+
+WHOLE_LOG, NO_LOG = Need(since=0), Need()
+
+
+def need_to_admit(record: Admissible) -> Need:
     if not isinstance(record, Arrival):
-        return [record.model_call_id or ""]
+        return Need((record.model_call_id or "",))
     base = record.base
     # A prompt that is mostly spelt out costs about as much to read as the log does, and needs it to be stored once.
     is_spelt_out = base.length is not None and len(record.tokens) > base.length * TOKEN_BYTES
     if base.id is None or is_spelt_out or record.fields.get("media"):
-        return None
-    return [record.model_call_id, base.id]
+        return WHOLE_LOG
+    return Need((record.model_call_id, base.id))
 
 
 class Ledger:
@@ -76,6 +94,9 @@ class Ledger:
             if index < self.start:
                 self._size += len(stored) + _ENTRY_OVERHEAD
                 self._apply(read_entry(stored))
+
+    def since(self, place: int) -> list[Call | Note]:
+        return self.entries[place - self.start :]
 
     def snapshot(self) -> "Ledger":
         """A copy that another thread may read. The tree is shared, since it only grows."""

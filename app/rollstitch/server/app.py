@@ -29,7 +29,7 @@ from rollstitch.service.service import Service
 from rollstitch.store.protocol import Store
 from rollstitch.text.tokenizer import Tokenizer
 
-_SPARE_THREADS = 32  # for side work and chores, and for work whose caller has left
+_SPARE_THREADS = 32  # for side work, probes and chores
 
 
 def create_app(settings: Settings, access: Access, store: Store, judge: Judge, tokenizer: Tokenizer | None) -> FastAPI:

@@ -5,10 +5,13 @@ import gc
 import platform
 import sys
 
+from rollstitch.open_files import allow_open_files
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def tune_process() -> None:
+    allow_open_files()
     # SQLite lets go of the interpreter at every row, and waits this long for it whenever another thread is busy.
     sys.setswitchinterval(0.0005)
     # Rollouts hold no cycles, so collecting seldom frees anything, but it walks the whole cache.

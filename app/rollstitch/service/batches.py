@@ -13,15 +13,16 @@ from rollstitch.assembly.exclusion import check_searchable
 from rollstitch.assembly.verdict import refusal
 from rollstitch.errors import RollstitchError
 from rollstitch.ledger.head import Head
+from rollstitch.ledger.ledger import NO_LOG, Need
 from rollstitch.records.requests import BatchRequest, Facts, stated_facts
 from rollstitch.records.trajectory import MaskReason
 from rollstitch.service.budget import Share
 from rollstitch.service.delivery import KEPT_BYTES, Delivery
-from rollstitch.service.loading import Need
 from rollstitch.service.rollout import Rollout
-from rollstitch.service.seal import deliver, once_complete
+from rollstitch.service.seal import deliver
 from rollstitch.service.service import Service
 from rollstitch.service.snapshots import Look
+from rollstitch.service.waiting import once_complete
 from rollstitch.service.writer import Operation
 from rollstitch.store.protocol import Key
 from rollstitch.training.advantages import Member, advantages, group_key, require_whole_groups
@@ -34,7 +35,7 @@ class ReadHead(Operation[Head]):
     facts: Facts
 
     def need(self) -> Need:
-        return ()
+        return NO_LOG
 
     def apply(self, rollout: Rollout) -> Head:
         """With the facts that it lacks filled in from the caller's."""

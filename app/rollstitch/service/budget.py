@@ -14,6 +14,7 @@ from rollstitch.errors import Overloaded
 
 Result = TypeVar("Result")
 _PATIENCE_SECONDS, _PATIENCE_WHEN_SHORT = 120, 5
+_PROGRESS_BYTES = 2**16  # an upload that gains less counts as stalled
 
 
 class Budget:
@@ -48,6 +49,7 @@ class Share:
         self._budget = budget
         self.patience = asyncio.timeout(None)  # its work runs inside this
         self.upload = self._reply = self._socket = 0
+        self.progressed_at, self._progressed_to = 0.0, 0
 
     def give_up(self) -> None:
         if not self.patience.expired():
@@ -56,6 +58,8 @@ class Share:
     def set_upload(self, size: int) -> None:
         """The oldest upload is never refused, so one always gets through."""
         budget, has_grown = self._budget, size > self.upload
+        if not self.upload or size < self.upload or size >= self._progressed_to + _PROGRESS_BYTES:
+            self.progressed_at, self._progressed_to = time.monotonic(), size
         budget.uploads += size - self.upload
         self.upload = size
         if not size:
@@ -65,6 +69,10 @@ class Share:
         if has_grown and budget.held > budget.most and next(iter(budget.uploaders)) is not self:
             budget.was_short = True
             raise Overloaded("overloaded", "the server's buffers are full (--max-buffer-mb); send this again shortly")
+
+    def end_upload(self) -> None:
+        """Its bytes still count, but it is no longer the oldest, however long its request then waits."""
+        self._budget.uploaders.pop(self, None)
 
     def reserve_socket(self, size: int) -> None:
         """For a socket, whose messages fill buffers before they can be counted."""
@@ -95,10 +103,10 @@ class Share:
             self._budget.freed.clear()
             await self._budget.freed.wait()
 
-    async def on_caller(self, exchange: Awaitable[Result]) -> Result:
+    async def on_caller(self, exchange: Awaitable[Result], since: float | None = None) -> Result:
         """For whatever waits until the caller sends or reads."""
         if self.upload or self._reply or self._socket:
-            self._budget.blocked[self] = time.monotonic()
+            self._budget.blocked[self] = since or time.monotonic()
         try:
             return await exchange
         finally:

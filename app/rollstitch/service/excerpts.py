@@ -7,7 +7,7 @@ from typing import Any
 
 from rollstitch.errors import Invalid, shown
 from rollstitch.ledger.export import capture_record, event_record
-from rollstitch.ledger.ledger import Ledger
+from rollstitch.ledger.ledger import WHOLE_LOG, Ledger, Need, NeedsWholeLog
 from rollstitch.ledger.log import Call, Note, Payload
 from rollstitch.ledger.rows import Corrupt
 from rollstitch.records.requests import CaptureQuery
@@ -55,16 +55,22 @@ class Excerpt:
 class TakeExcerpt(Operation[Excerpt]):
     query: CaptureQuery
     limits: Limits
+    epoch: int | None = None  # and the place, of the query's cursor
+    start: int = 0
+
+    def need(self) -> Need:
+        return Need(since=self.start) if self.query.prompts == "as_sent" else WHOLE_LOG
 
     def apply(self, rollout: Rollout) -> Excerpt:
         head, ledger, query = rollout.with_arrays(), rollout.ledger, self.query
-        epoch, start = _parse(query.after) if query.after else (rollout.epoch, 0)
-        restarted = epoch != rollout.epoch
+        restarted = self.epoch not in (None, rollout.epoch)
+        if ledger.start and (restarted or not all(_stands_alone(entry, ledger) for entry in ledger.since(self.start))):
+            raise NeedsWholeLog
         wanted = None if query.call_ids is None else set(query.call_ids)
         unreplaced = set(map(id, ledger.open_refusals()))
         entries = [
             (entry, _skipped(entry, ledger, query) if isinstance(entry, Call) else None)
-            for entry in ledger.entries[0 if restarted else start :]
+            for entry in ledger.since(0 if restarted else self.start)
             if (wanted is None or entry.id in wanted)
             and (entry.kind not in ("piece", "refused") or id(entry) in unreplaced)
         ]
@@ -77,8 +83,9 @@ class TakeExcerpt(Operation[Excerpt]):
 
 
 async def take_excerpt(service: Service, key: Key, query: CaptureQuery, share: Share) -> Excerpt:
+    cursor = _parse(query.after) if query.after else (None, 0)
     async with turn_to_reply(service.workers, share):
-        excerpt = await service.writer.run(TakeExcerpt(key, query, service.limits))
+        excerpt = await service.writer.run(TakeExcerpt(key, query, service.limits, *cursor))
         share.add_reply(excerpt.size)
     return excerpt
 
@@ -89,10 +96,22 @@ def _parse(cursor: str) -> tuple[int, int]:
     raise Invalid("invalid_request", f"after is {shown(cursor)}; pass the X-Cursor header of an earlier reply")
 
 
+def _stands_alone(entry: Call | Note, window: Ledger) -> bool:
+    """Whether it can be given as it was sent without the entries before it. Most deltas are stored just so."""
+    if isinstance(entry, Note):
+        return entry.kind != "refused"
+    if window.calls.get(entry.id) is not entry or entry.media_from_base:
+        return False
+    if entry.fields.get("prompt_is_delta"):
+        return bool(entry.base == entry.fields["parent_call_id"])
+    _, sent_length = entry.fields.get("prompt_base") or (None, 0)
+    return bool(entry.base_length == sent_length)
+
+
 def _skipped(call: Call, ledger: Ledger, query: CaptureQuery) -> int | None:
     if ledger.calls.get(call.id) is not call:
         return None
     if call.fields.get("prompt_is_delta"):
-        return ledger.calls[call.fields["parent_call_id"]].length
+        return call.base_length if ledger.start else ledger.calls[call.fields["parent_call_id"]].length
     base = call.fields.get("prompt_base")
     return base[1] if base and query.prompts == "as_sent" else 0

@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 from rollstitch.errors import Invalid, RollstitchError, Unavailable
 from rollstitch.ledger.arrival import PIECE_BYTES, Admissible, Arrival
-from rollstitch.ledger.ledger import names_needed
+from rollstitch.ledger.ledger import Need, need_to_admit
 from rollstitch.ledger.log import Note
 from rollstitch.records.capture import BadRecord, Event
 from rollstitch.records.replies import IngestReport, Rejection
 from rollstitch.service.limits import Limits
-from rollstitch.service.loading import Need
 from rollstitch.service.rollout import Rollout
-from rollstitch.service.seal import republish
+from rollstitch.service.seal import report_masks, republish
 from rollstitch.service.service import Service
 from rollstitch.service.writer import Operation
 from rollstitch.store.protocol import Key
@@ -30,6 +29,7 @@ logger = logging.getLogger(__name__)
 class Admitted(NamedTuple):
     outcomes: list[Outcome]
     is_stale: bool  # the verdict of a sealed rollout has yet to catch up
+    new_codes: list[str]  # for which a late record masks it
 
 
 @dataclass(slots=True)
@@ -40,12 +40,7 @@ class Admit(Operation[Admitted]):
     mostly_writes = True
 
     def need(self) -> Need:
-        names: list[str] = []
-        for record in self.records:
-            if (own := names_needed(record)) is None:
-                return None
-            names += own
-        return names
+        return Need.of_all([need_to_admit(record) for record in self.records])
 
     def apply(self, rollout: Rollout) -> Admitted:
         if self.epoch not in (0, rollout.epoch):
@@ -53,6 +48,7 @@ class Admit(Operation[Admitted]):
         known = len(rollout.ledger.entries)
         outcomes = [self._admit(record, rollout) for record in self.records]
         head = rollout.existing()
+        known_codes = len(head.mask_codes)
         if head.state == "open" and (now := time.time()) > head.last_active:
             head.touched = now
             rollout.save_head()
@@ -63,7 +59,7 @@ class Admit(Operation[Admitted]):
                 head.is_stale |= code == "call_lost" or code not in head.mask_codes
                 head.mask_codes = list(dict.fromkeys([*head.mask_codes, code]))
             rollout.save_head()
-        return Admitted(outcomes, head.is_stale)
+        return Admitted(outcomes, head.is_stale, head.mask_codes[known_codes:])
 
     def _admit(self, record: Admissible, rollout: Rollout) -> Outcome:
         head = rollout.head or rollout.start(record.attempt or 0)
@@ -86,7 +82,7 @@ class AddPiece(Operation[tuple[int, int] | None]):
     piece: bytes
 
     def need(self) -> Need:
-        return [self.arrival.model_call_id]
+        return Need((self.arrival.model_call_id,))
 
     def apply(self, rollout: Rollout) -> tuple[int, int] | None:
         head, call_id = rollout.head or rollout.start(self.arrival.attempt), self.arrival.model_call_id
@@ -137,6 +133,7 @@ class Ingest:
             assert isinstance(result, Admitted)  # a record's refusal is its outcome
             outcomes.update(zip(places[admit.key.rollout_id], result.outcomes, strict=True))
             if result.is_stale:
+                report_masks(self._service, admit.key, result.new_codes)
                 await republish(self._service, admit.key)
         return outcomes
 

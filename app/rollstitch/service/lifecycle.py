@@ -10,10 +10,9 @@ from dataclasses import dataclass
 
 from rollstitch.errors import Conflict, RollstitchError, Unavailable, error_for
 from rollstitch.ledger.head import overridden
-from rollstitch.ledger.ledger import Ledger
+from rollstitch.ledger.ledger import NO_LOG, WHOLE_LOG, Ledger, Need
 from rollstitch.records.replies import Opened
 from rollstitch.records.requests import Opening, Retirement, Selection, stated_facts
-from rollstitch.service.loading import Need
 from rollstitch.service.queries import pages, scan_for
 from rollstitch.service.rollout import Rollout
 from rollstitch.service.service import Service, in_worker
@@ -31,7 +30,7 @@ class Open(Operation[Opened]):
     opening: Opening
 
     def need(self) -> Need:
-        return ()
+        return NO_LOG
 
     def apply(self, rollout: Rollout) -> Opened:
         head, attempt, labels = rollout.head, self.opening.attempt, stated_facts(self.opening)
@@ -55,7 +54,7 @@ class Retire(Operation[bool | Ledger]):
     remnant: Ledger | None = None
 
     def need(self) -> Need:
-        return () if self.remnant else None
+        return NO_LOG if self.remnant else WHOLE_LOG
 
     def apply(self, rollout: Rollout) -> bool | Ledger:
         head, read = rollout.head, (self.consumed.snapshot_id, self.consumed.version)
@@ -75,7 +74,7 @@ class Delete(Operation[bool]):
     idle_since: float = math.inf
 
     def need(self) -> Need:
-        return ()
+        return NO_LOG
 
     def apply(self, rollout: Rollout) -> bool:
         if (head := rollout.head) is None:

@@ -1,18 +1,17 @@
 """Brings rollouts up to date with the store: no further than their operations need, and a little at a time.
 
-A long log is replayed only to be read. To add to one, a window recalls a few entries through the store's index of
-names. That index is written here, when a window first needs it, so a rollout that stays in memory never pays for it.
+A long log is replayed only to be read whole. Otherwise a window holds its end, and recalls a few earlier entries
+through the store's index of names. That index is written here, when a window first needs it, so a rollout that stays
+in memory never pays for it.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
-from rollstitch.ledger.ledger import Ledger
+from rollstitch.ledger.ledger import NO_LOG, Ledger, Need
 from rollstitch.ledger.log import read_entry
 from rollstitch.service.rollout import Rollout
 from rollstitch.store.protocol import LogNames, LogPlaces, Store
 
-# The call ids whose entries an operation must see. None is the whole log, and no ids is the head alone.
-Need = Collection[str] | None
 _FEW_ENTRIES = 32  # replaying these is as quick as avoiding it
 _ENTRIES_A_ROLLOUT, _ENTRIES_A_ROUND = 256, 1024
 
@@ -24,23 +23,24 @@ def load(store: Store, needs: Mapping[Rollout, Need]) -> set[Rollout]:
     to_index = set()
     for (rollout, need), stored in zip(needs.items(), found, strict=True):
         rollout.refresh(stored)
-        if need is None and rollout.ledger.start:
-            rollout.use(Ledger())
-        if rollout.ledger.length == rollout.seen.length or (need is not None and not need):
+        if rollout.ledger.start > need.since:
+            rollout.use(Ledger(start=need.since))
+        if rollout.ledger.length == rollout.seen.length or need == NO_LOG:
             continue
-        if need is None:
-            behind[rollout] = rollout.ledger.length
-        elif rollout.seen.length - rollout.indexed > _FEW_ENTRIES:
+        if need.since > rollout.indexed and rollout.seen.length - rollout.indexed > _FEW_ENTRIES:
             behind[rollout] = rollout.indexed
             to_index.add(rollout)
-        else:
-            rollout.use(Ledger(start=rollout.indexed))
-            behind[rollout] = rollout.indexed
+            continue
+        if rollout.ledger.length < (start := min(need.since, rollout.indexed)):
+            rollout.use(Ledger(start))
+        behind[rollout] = rollout.ledger.length
     if behind:
-        _catch_up(store, behind, to_index)
+        # Windows first, so that no push waits for the logs that a batch is reading.
+        _catch_up(store, dict(sorted(behind.items(), key=lambda item: not needs[item[0]].since)), to_index)
     unready = {rollout for rollout in behind if rollout.ledger.length < rollout.seen.length}
-    windows = {rollout: need for rollout, need in needs.items() if need and rollout.ledger.start}
-    return unready | _recall(store, windows) if windows else unready
+    if windows := {rollout: need.names for rollout, need in needs.items() if need.names and rollout.ledger.start}:
+        unready |= _recall(store, windows)
+    return unready
 
 
 def _catch_up(store: Store, behind: dict[Rollout, int], to_index: set[Rollout]) -> None:
@@ -62,7 +62,7 @@ def _slices(behind: dict[Rollout, int]) -> Iterator[tuple[Rollout, LogPlaces]]:
             yield rollout, LogPlaces(rollout.key, rollout.epoch, indexes)
 
 
-def _recall(store: Store, windows: Mapping[Rollout, Collection[str]]) -> set[Rollout]:
+def _recall(store: Store, windows: Mapping[Rollout, tuple[str, ...]]) -> set[Rollout]:
     """Returns those whose log has been replaced meanwhile."""
     wanted = {
         rollout: LogNames(rollout.key, rollout.epoch, names)

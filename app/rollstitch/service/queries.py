@@ -1,6 +1,5 @@
 """What can be read of a run without changing it: listings, counters and public records."""
 
-import asyncio
 import re
 import time
 from collections.abc import Iterator
@@ -8,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from rollstitch.errors import Invalid, shown
 from rollstitch.ledger.head import Head, label
+from rollstitch.ledger.ledger import NO_LOG, Need
 from rollstitch.records.replies import Minute, PublicRecord, RolloutPage, Run, Runs, RunStats
 from rollstitch.records.requests import Facts, Listing, Selection, View
 from rollstitch.service.budget import Share
-from rollstitch.service.loading import Need
 from rollstitch.service.public import public_record, summary_of
 from rollstitch.service.rollout import Rollout, not_found
 from rollstitch.service.seal import publish, republish
-from rollstitch.service.service import Service, turn_to_reply
+from rollstitch.service.service import Service, in_thread, turn_to_reply
 from rollstitch.service.snapshots import Look, Snapshot
 from rollstitch.service.writer import Operation
 from rollstitch.store.protocol import Found, Key, Scan, Store
@@ -77,7 +76,7 @@ class MarkDamaged(Operation[None]):
     snapshot_id: str | None
 
     def need(self) -> Need:
-        return ()
+        return NO_LOG
 
     def apply(self, rollout: Rollout) -> None:
         if (head := rollout.head) and head.state == "sealed" and head.snapshot_id == self.snapshot_id:
@@ -88,7 +87,7 @@ async def read_public_record(service: Service, key: Key, share: Share) -> Public
     """An open rollout's verdict is what a plain seal would give."""
     async with turn_to_reply(service.workers, share):
         head, stored = await _judged(service, key)
-        record = await asyncio.to_thread(public_record, key, head, stored)
+        record = await in_thread(public_record, key, head, stored)
         share.add_reply(_BYTES_A_CALL * len(record.calls))
     if head.state == "sealed" and record.mask_codes != head.mask_codes:  # it failed its checksum
         await service.writer.run(MarkDamaged(key, head.snapshot_id))
@@ -97,13 +96,13 @@ async def read_public_record(service: Service, key: Key, share: Share) -> Public
 
 
 async def _judged(service: Service, key: Key) -> tuple[Head, bytes | None]:
-    while found := await asyncio.to_thread(service.store.record, key):
+    while found := await in_thread(service.store.record, key):
         head = Head.read(found.head)
         if head.state != "open" and not head.is_stale:
             return head, found.record
         (snapshot,) = await service.writer.run_all([Look(key, View(), Facts(), is_dry_run=True)])
         if isinstance(snapshot, Snapshot) and snapshot.epoch:  # or else it was retired or deleted meanwhile
-            publication = await asyncio.to_thread(service.judge.publication, snapshot)
+            publication = await in_thread(service.judge.publication, snapshot)
             if snapshot.is_frozen:
                 await publish(service, [publication])
             return publication.head, publication.record

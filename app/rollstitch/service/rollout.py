@@ -61,7 +61,9 @@ class Rollout:
     def mark(self) -> tuple[Any, ...] | None:
         """Changes whenever anything does that a verdict depends on."""
         head = self.head
-        return None if head is None else (self.epoch, self.log_length, head.version, head.facts, head.damaged)
+        if head is None:
+            return None
+        return self.epoch, self.log_length, head.version, head.facts, head.damaged, len(head.late_reasons)
 
     def refresh(self, stored: Stored | None) -> None:
         seen = Seen(stored.epoch, stored.revision, stored.length) if stored else Seen()
@@ -112,7 +114,8 @@ class Rollout:
         if facts != self.existing().facts:
             head = self.with_arrays()
             head.facts, self._head_changed = facts, True
-            head.version += head.state != "open"
+            if head.state != "open":
+                head.version += 1
 
     def save_head(self) -> None:
         self._head_changed = True

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import ParamSpec, TypeVar
 
 from anyio import CapacityLimiter
@@ -55,7 +56,17 @@ async def in_worker(
     limiter: CapacityLimiter, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Result:
     async with limiter:
-        return await asyncio.to_thread(job, *args, **kwargs)
+        return await in_thread(job, *args, **kwargs)
+
+
+async def in_thread(job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    """A thread cannot be stopped, so a request that is cancelled keeps its place and its bytes until the job ends."""
+    work = asyncio.get_running_loop().run_in_executor(None, partial(job, *args, **kwargs))
+    try:
+        return await asyncio.shield(work)
+    finally:
+        if not work.done():
+            await asyncio.wait([work])
 
 
 @asynccontextmanager

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 from rollstitch.errors import Conflict
 from rollstitch.ledger.head import Head, overridden
-from rollstitch.ledger.ledger import Ledger
+from rollstitch.ledger.ledger import NO_LOG, Ledger, Need
 from rollstitch.records.requests import Facts, View, stated_facts
-from rollstitch.service.loading import Need
 from rollstitch.service.rollout import Rollout
 from rollstitch.service.writer import Operation
 from rollstitch.store.protocol import Key
@@ -83,7 +82,7 @@ class Publish(Operation[Published | None]):
     mostly_writes = True
 
     def need(self) -> Need:
-        return ()
+        return NO_LOG
 
     def apply(self, rollout: Rollout) -> Published | None:
         if rollout.mark != self.mark:

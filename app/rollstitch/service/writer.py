@@ -19,8 +19,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 from cachetools import LRUCache
 
 from rollstitch.errors import RollstitchError, Unavailable, error_for
-from rollstitch.ledger.ledger import NeedsWholeLog
-from rollstitch.service.loading import Need, load
+from rollstitch.ledger.ledger import WHOLE_LOG, Need, NeedsWholeLog
+from rollstitch.service.loading import load
 from rollstitch.service.rollout import Rollout
 from rollstitch.store.protocol import Change, Key, Store
 
@@ -36,7 +36,7 @@ class Operation(ABC, Generic[Result]):
     mostly_writes: ClassVar[bool] = False
 
     def need(self) -> Need:
-        return None
+        return WHOLE_LOG
 
     @abstractmethod
     def apply(self, rollout: Rollout) -> Result:
@@ -58,9 +58,14 @@ class _Turn:
 
     rollout: Rollout
     places: list[tuple[_Job, int]] = field(default_factory=list)
-    need: set[str] | None = field(default_factory=set)
+    needs_whole_log: bool = False  # whatever its operations say
     tries: int = 0
     skips_read: bool = False  # its commit is expected to prove that the rollout in memory was current
+
+    def need(self) -> Need:
+        if self.needs_whole_log:
+            return WHOLE_LOG
+        return Need.of_all([job.operations[place].need() for job, place in self.places])
 
 
 class Writer:
@@ -73,6 +78,7 @@ class Writer:
         self._turns: dict[Key, _Turn] = {}
         self._finished: list[_Job] = []
         self._round_started: float | None = None
+        self._is_closing = False
         self._thread = Thread(target=self._serve, name="writer", daemon=True)
         self._thread.start()
 
@@ -107,28 +113,25 @@ class Writer:
         await asyncio.to_thread(self._thread.join)
 
     def _serve(self) -> None:
-        is_closing = False
-        while self._turns or not is_closing:
-            while not self._inbox.empty() or not (self._turns or is_closing):
-                is_closing |= not self._take(self._inbox.get())
+        while self._turns or not self._is_closing:
+            if not self._turns:
+                self._take(self._inbox.get())
+            while not self._inbox.empty():
+                self._take(self._inbox.get())
             self._round_started = time.monotonic()
             self._loop.call_soon_threadsafe(self._answer, self._round(), self._finished)
             self._finished, self._round_started = [], None
 
-    def _take(self, job: _Job | None) -> bool:
+    def _take(self, job: _Job | None) -> None:
         if job is None:
-            return False
+            self._is_closing = True
+            return
         for place, operation in enumerate(job.operations):
             if (turn := self._turns.get(key := operation.key)) is None:
                 rollout = self._cache.pop(key) if key in self._cache else Rollout(key)
                 turn = self._turns[key] = _Turn(rollout, skips_read=rollout.is_ours)
             turn.places.append((job, place))
             turn.skips_read &= operation.mostly_writes
-            if (need := operation.need()) is None:
-                turn.need = None
-            elif turn.need is not None:
-                turn.need.update(need)
-        return True
 
     def _answer(self, committed: list[Key], jobs: list[_Job]) -> None:
         for job in jobs:
@@ -140,7 +143,7 @@ class Writer:
     def _round(self) -> list[Key]:
         """Returns the rollouts that it changed."""
         turns = [self._turns.pop(key) for key in list(islice(self._turns, _ROLLOUTS_A_ROUND))]
-        needs = {turn.rollout: turn.need for turn in turns if not turn.skips_read}
+        needs = {turn.rollout: turn.need() for turn in turns if not turn.skips_read}
         try:
             unready = load(self._store, needs) if needs else ()
         except Exception as error:
@@ -169,7 +172,7 @@ class Writer:
             else:
                 self._succeed(turn)
         except NeedsWholeLog:
-            turn.need = None
+            turn.needs_whole_log = True
             self._retry(turn)
         except Exception as error:
             self._fail([turn], error)

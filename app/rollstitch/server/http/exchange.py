@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
+from contextlib import aclosing
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar, get_origin
@@ -22,7 +23,7 @@ from rollstitch.server.settings import MIB
 from rollstitch.server.state import State
 from rollstitch.service.budget import Share
 from rollstitch.service.decoding import decoded
-from rollstitch.service.service import in_worker, turn_to_reply
+from rollstitch.service.service import in_thread, in_worker, turn_to_reply
 from rollstitch.store.protocol import Key
 from rollstitch.wire import encoding
 from rollstitch.wire.encoding import Chunk
@@ -70,14 +71,18 @@ class Exchange:
         return validated(model, self._query, from_text=True)
 
     async def receive(self) -> Message:
-        message = await self.share.on_caller(self._receive())
+        message = await self.share.on_caller(self._receive(), since=self.share.progressed_at)
         self.share.set_upload(self.share.upload + len(message.get("body", b"")))
         return message
 
     async def body(self) -> bytes:
-        data = await asgi.read_body(self.headers, self.receive, self.settings.max_record_mb * MIB, "--max-record-mb")
-        self.share.set_upload(len(data))  # now that it is inflated
-        return data
+        pieces, size, limit = [], 0, self.settings.max_record_mb * MIB
+        async with aclosing(asgi.body_pieces(self.headers, self.receive, limit, "--max-record-mb")) as body:
+            async for piece, _ in body:
+                pieces.append(piece)
+                self.share.set_upload(size := size + len(piece))  # now that it is inflated
+        self.share.end_upload()
+        return b"".join(pieces)
 
     async def document(self, model: type[Model]) -> Model:
         return await self.read(partial(validated, model))
@@ -117,7 +122,7 @@ class Exchange:
     async def reply_bytes(self, make: Callable[[], bytes]) -> None:
         self.end_if_caller_leaves()
         async with turn_to_reply(self.workers, self.share):
-            data = await asyncio.to_thread(make)
+            data = await in_thread(make)
             self.share.add_reply(len(data))
         if len(data) < _STRETCH_BYTES:
             self._unsent = data

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
@@ -85,9 +86,8 @@ class Routes(list[Route]):
 
 def problem_of(error: RollstitchError) -> Problem:
     # Python's phrases for these two change between versions.
-    title = {413: "Content Too Large", 422: "Unprocessable Content"}.get(error.status) or HTTPStatus(
-        error.status
-    ).phrase
+    titles = {413: "Content Too Large", 422: "Unprocessable Content"}
+    title = titles.get(error.status) or HTTPStatus(error.status).phrase
     return Problem(title, error.status, error.code, error.detail.encode(errors="replace").decode())
 
 
@@ -99,6 +99,8 @@ async def refuse(exchange: Exchange, problem: Problem) -> None:
     exchange.status, exchange.reply_type = problem.status, PROBLEM_TYPE
     exchange.reply(problem)
     try:
-        await exchange.end()
+        with suppress(TimeoutError):
+            async with exchange.share.patience:
+                await exchange.end()
     finally:
         exchange.close()

@@ -80,7 +80,8 @@ async def push_completion(exchange: Exchange) -> None:
     try:
         data, media_type = await exchange.body(), body_type(exchange.content_type, DOCUMENTS)
         decode = partial(_decode, Checker(service.limits, rollout_id), rollout_id, data, media_type)
-        records, report = await decoded(service, len(data), decode, is_apart=is_heavy(data, media_type))
+        is_apart = await decoded(service, len(data), partial(is_heavy, data, media_type))
+        records, report = await decoded(service, len(data), decode, is_apart)
     except Invalid as refusal:  # the body is malformed or too large, but the URL says which rollout has lost a call
         records, report = [BadRecord(refusal.code, refusal.detail, rollout_id)], CompletionReport()
     await Ingest(service, exchange.run, report).store(records)

@@ -1,4 +1,4 @@
-"""How many files the process may hold open, which bounds how many seals can wait at once."""
+"""How many files the process may hold open, which bounds its connections: waiting seals, and streams."""
 
 import sys
 from contextlib import suppress
