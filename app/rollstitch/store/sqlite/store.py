@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,14 @@ from rollstitch.store.sqlite.file import SqliteFile
 _FOUND = "SELECT opened, rollout_id, head, {record} FROM rollouts WHERE run = ?"
 _HEADS = """SELECT epoch, revision, head, length, indexed_length FROM json_each(?) AS wanted LEFT JOIN rollouts
     ON run = json_extract(wanted.value, '$[0]') AND rollout_id = json_extract(wanted.value, '$[1]')"""
+_REVISIONS = """SELECT json_group_object(wanted.key, json_array(coalesce(epoch, 0), coalesce(revision, 0)))
+    FROM json_each(?) AS wanted LEFT JOIN rollouts
+    ON run = json_extract(wanted.value, '$[0]') AND rollout_id = json_extract(wanted.value, '$[1]')"""
+_SET_LENGTHS = "UPDATE rollouts SET revision = column2, length = column3 FROM (VALUES {}) WHERE epoch = column1"
+_SET_HEADS = """INSERT INTO rollouts (epoch, revision, length, run, rollout_id, opened, labels, head) VALUES {}
+    ON CONFLICT (run, rollout_id) DO UPDATE SET (revision, length, opened, labels, head) =
+    (excluded.revision, excluded.length, excluded.opened, excluded.labels, excluded.head)"""
+_ROWS_A_STATEMENT = 64
 _RECORD = "(SELECT record FROM records WHERE records.epoch = rollouts.epoch)"
 _MENTIONS = """SELECT position, entry FROM json_each(?) AS wanted CROSS JOIN mentions
     LEFT JOIN log USING (epoch, position) WHERE mentions.epoch = ? AND name = wanted.value"""
@@ -84,15 +92,9 @@ class SqliteStore:
 
     def commit(self, changes: Sequence[Change]) -> list[bool]:
         with self._file.transaction() as db:
-            applied = [_apply_to_head(db, change) for change in changes]
-            rows = [
-                (change.epoch, index, *row)
-                for change, is_applied in zip(changes, applied, strict=True)
-                if is_applied
-                for index, row in enumerate(change.rows, change.first_index)
-            ]
-            db.executemany("INSERT INTO log VALUES (?, ?, ?, ?)", rows)
+            applied = _are_current(db, changes)
             if landed := list(compress(changes, applied)):
+                _write(db, landed)
                 self._count(db, landed)
                 query = "INSERT INTO commits (keys) VALUES (?)"
                 db.execute(query, [orjson.dumps([tuple(change.key) for change in landed])])
@@ -123,8 +125,8 @@ class SqliteStore:
             for minute, amounts in ((0, change.totals), (now, change.activity)):
                 for name, amount in amounts.items():
                     sums[minute, change.key.run, name] += amount
-        query = "INSERT INTO counters VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET amount = amount + excluded.amount"
-        db.executemany(query, [(*counter, amount) for counter, amount in sums.items()])
+        query = "INSERT INTO counters VALUES {} ON CONFLICT DO UPDATE SET amount = amount + excluded.amount"
+        _with_rows(db, query, [(*counter, amount) for counter, amount in sums.items()])
         if now != self._pruned_in:
             self._pruned_in = now
             db.execute("DELETE FROM counters WHERE minute BETWEEN 1 AND ?", [now - ACTIVITY_MINUTES - 1])
@@ -195,35 +197,46 @@ def _free_some(db: apsw.Connection) -> bool:
     return bool(db.execute("SELECT 1 FROM cleared LIMIT 1").get)
 
 
-def _apply_to_head(db: apsw.Connection, change: Change) -> bool:
-    """Everything but the new rows, which the batch inserts together."""
-    seen, filing = change.seen, change.filing
-    revision, length = seen.revision + 1, change.first_index + len(change.rows)
-    if not change.epoch:
-        db.execute("DELETE FROM rollouts WHERE epoch = ? AND revision = ?", seen[:2])
-    elif filing is None:
-        query = "UPDATE rollouts SET revision = ?, length = ? WHERE epoch = ? AND revision = ?"
-        db.execute(query, (revision, length, *seen[:2]))
+def _are_current(db: apsw.Connection, changes: Sequence[Change]) -> list[bool]:
+    found = orjson.loads(db.execute(_REVISIONS, [_listed(tuple(change.key) for change in changes)]).get)
+    return [found[str(at)] == [change.seen.epoch, change.seen.revision] for at, change in enumerate(changes)]
+
+
+def _write(db: apsw.Connection, changes: Sequence[Change]) -> None:
+    lengths, heads, records, log = [], [], [], []
+    for change in changes:
+        seen, epoch, filing = change.seen, change.epoch, change.filing
+        if seen.epoch not in (0, epoch):
+            _clear(db, change)
+        elif seen.epoch and change.record == b"":
+            db.execute("DELETE FROM records WHERE epoch = ?", [epoch])
+        progress = (epoch, seen.revision + 1, change.first_index + len(change.rows))
+        if filing:
+            heads.append((*progress, *change.key, filing.opened, joined_labels(filing.labels), filing.head))
+        else:
+            lengths.append(progress)
+        if epoch and change.record:
+            records.append((epoch, change.record))
+        log += [(epoch, index, *row) for index, row in enumerate(change.rows, change.first_index)]
+    _with_rows(db, _SET_LENGTHS, lengths)
+    _with_rows(db, _SET_HEADS, heads)
+    _with_rows(db, "REPLACE INTO records VALUES {}", records)
+    _with_rows(db, "INSERT INTO log VALUES {}", log)
+
+
+def _clear(db: apsw.Connection, change: Change) -> None:
+    """The rollout is deleted, or has a new log."""
+    old = change.seen.epoch
+    db.execute("DELETE FROM rollouts WHERE epoch = ?; INSERT INTO cleared VALUES (?)", (old, old))
+    if change.epoch and change.record is None:
+        db.execute("UPDATE records SET epoch = ? WHERE epoch = ?", (change.epoch, old))
     else:
-        values = (change.epoch, revision, length, filing.opened, joined_labels(filing.labels), filing.head)
-        columns = "epoch, revision, length, opened, labels, head"
-        if seen.epoch:
-            query = f"UPDATE OR IGNORE rollouts SET ({columns}) = (?, ?, ?, ?, ?, ?) WHERE epoch = ? AND revision = ?"
-            db.execute(query, (*values, *seen[:2]))
-        else:
-            query = f"INSERT OR IGNORE INTO rollouts ({columns}, run, rollout_id) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-            db.execute(query, (*values, *change.key))
-    if not db.changes():
-        return False
-    if seen.epoch and change.epoch != seen.epoch:
-        db.execute("INSERT INTO cleared VALUES (?)", [seen.epoch])
-        db.execute("UPDATE rollouts SET indexed_length = 0 WHERE epoch = ?", [change.epoch])
-        if change.epoch and change.record is None:
-            db.execute("UPDATE records SET epoch = ? WHERE epoch = ?", (change.epoch, seen.epoch))
-        else:
-            db.execute("DELETE FROM records WHERE epoch = ?", [seen.epoch])
-    elif seen.epoch and change.record == b"":
-        db.execute("DELETE FROM records WHERE epoch = ?", [seen.epoch])
-    if change.epoch and change.record:
-        db.execute("REPLACE INTO records VALUES (?, ?)", (change.epoch, change.record))
-    return True
+        db.execute("DELETE FROM records WHERE epoch = ?", [old])
+
+
+def _with_rows(db: apsw.Connection, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
+    """Not ``executemany``, which hands the interpreter to another thread at every row, and waits to get it back."""
+    for start in range(0, len(rows), _ROWS_A_STATEMENT):
+        some = rows[start : start + _ROWS_A_STATEMENT]
+        one_row = f"({', '.join('?' * len(some[0]))})"
+        db.execute(statement.format(", ".join([one_row] * len(some))), list(chain.from_iterable(some)))
