@@ -12,7 +12,7 @@ from rollstitch.ledger.log import read_entry
 from rollstitch.service.rollout import Rollout
 from rollstitch.store.protocol import LogNames, LogPlaces, Store
 
-_FEW_ENTRIES = 32  # replaying these is as quick as avoiding it
+_FEW_ENTRIES = 8  # replaying these is as quick as avoiding it
 _ENTRIES_A_ROLLOUT, _ENTRIES_A_ROUND = 256, 1024
 
 
