@@ -24,12 +24,12 @@ from rollstitch.errors import Invalid, TooLarge
 from rollstitch.server.http.access import READ
 from rollstitch.server.http.exchange import Exchange
 from rollstitch.server.http.negotiation import STREAMS
-from rollstitch.server.http.routing import Routes
+from rollstitch.server.http.routing import RouteTable
 from rollstitch.text.tokenizer import TextEncoder, Tokenizer
 from rollstitch.wire import encoding
 from rollstitch.wire.encoding import Chunk, LazyList, LazyMap, ListInPieces
 
-routes = Routes(is_side_work=True)
+routes = RouteTable(is_side_work=True)
 Work = Callable[[Asked], Iterator[Chunk]]
 MOST_CHARACTERS = 2**28
 _SMALL_BODY_BYTES = 2**18

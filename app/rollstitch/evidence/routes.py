@@ -14,10 +14,10 @@ from rollstitch.evidence.schema import EvidenceDocument
 from rollstitch.evidence.stored import extract_run, stored_pages
 from rollstitch.server.http.access import READ
 from rollstitch.server.http.exchange import Exchange
-from rollstitch.server.http.routing import Routes
+from rollstitch.server.http.routing import RouteTable
 from rollstitch.wire import encoding
 
-routes = Routes(is_side_work=True)
+routes = RouteTable(is_side_work=True)
 _PAGE, _FILE = ("text/html", encoding.MSGPACK), ("application/octet-stream", encoding.MSGPACK)
 Work = Callable[[Asked], bytes]
 

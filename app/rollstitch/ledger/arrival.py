@@ -107,7 +107,8 @@ def _content_digest(capture: Capture, fields: dict[str, Any], carried: list[str]
     for name in carried:
         content.update(name.encode())
         value = getattr(capture, name)
-        for part in [_own_rows(capture, value)] if isinstance(value, Routes) else value.to_wire().values():
+        parts = [_own_rows(capture, value)] if isinstance(value, Routes) else value.to_wire().values()
+        for part in parts:
             content.update(part.size.to_bytes(8, "little"))
             canonical = arrays.floats(arrays.without_infinity(part)) if part.dtype.kind == "f" else part
             content.update(np.ascontiguousarray(canonical).ravel().data)

@@ -22,8 +22,11 @@ class PayloadReader:
         for key, epoch, ledger in logs:
             if len(ledger.calls) <= _FEW_CALLS:
                 unread = [call for call in ledger.calls.values() if not (call.payload or call.carried or call.pieces)]
-                wanted += [LogPlaces(key, epoch, [call.index for call in unread])] if unread else []
-        for places, found in zip(wanted, self._store.payloads(wanted) if wanted else (), strict=True):
+                if unread:
+                    wanted.append(LogPlaces(key, epoch, [call.index for call in unread]))
+        if not wanted:
+            return
+        for places, found in zip(wanted, self._store.payloads(wanted), strict=True):
             self._ahead[places.key] = dict(zip(places.indexes, found, strict=True))
 
     def read(self, key: Key, epoch: int, calls: list[Call]) -> list[bytes]:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import msgpack
+import msgspec
 import numpy as np
 import orjson
 from pydantic import BaseModel
@@ -32,6 +33,13 @@ class LazyList:
 
 class LazyMap(dict[str, Any]):
     """A map that holds lazy values, and so is written one field at a time."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plain:
+    """A value whose dataclasses are written as all of their fields. msgspec does that several times as fast."""
+
+    value: Any
 
 
 def stated_fields(model: BaseModel) -> dict[str, Any]:
@@ -77,6 +85,10 @@ def pack(value: Any) -> bytes:
 
 
 def dumps(value: Any, media_type: str = JSON) -> bytes:
+    if type(value) is Plain:
+        if media_type == MSGPACK:
+            return msgspec.msgpack.encode(value.value, enc_hook=_for_msgpack)
+        value = value.value
     if media_type == MSGPACK:
         return pack(value)
     lines = orjson.OPT_APPEND_NEWLINE if media_type == NDJSON else 0
@@ -89,7 +101,9 @@ def chunks(value: Any, media_type: str) -> Iterator[Chunk]:
     if isinstance(value, LazyMap):
         yield msgpack.Packer().pack_map_header(len(value)) if binary else b"{"
         for index, (name, field) in enumerate(value.items()):
-            yield pack(name) if binary else b"," * bool(index) + dumps(name) + b":"
+            if index and not binary:
+                yield b","
+            yield pack(name) if binary else dumps(name) + b":"
             yield from chunks(field, media_type)
         yield b"" if binary else b"}"
     elif isinstance(value, LazyList):

@@ -72,7 +72,7 @@ class Route:
         return None
 
 
-class Routes(list[Route]):
+class RouteTable(list[Route]):
     def __init__(self, **shared: Any) -> None:
         self._shared = shared
 

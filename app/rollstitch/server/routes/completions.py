@@ -22,14 +22,14 @@ from rollstitch.records.validation import validated
 from rollstitch.server.http.access import PUSH
 from rollstitch.server.http.exchange import Exchange
 from rollstitch.server.http.negotiation import DOCUMENTS, body_type
-from rollstitch.server.http.routing import Routes
+from rollstitch.server.http.routing import RouteTable
 from rollstitch.server.routes.pushes import reply_with_report
 from rollstitch.service.decoding import Checker, decoded, is_heavy
 from rollstitch.service.ingest import Ingest
 from rollstitch.wire.arrays import Array, TokenIds
 from rollstitch.wire.parsing import Unreadable, parse_document
 
-routes = Routes()
+routes = RouteTable()
 
 
 class Landmark(StrictModel):

@@ -9,10 +9,10 @@ from prometheus_client import generate_latest
 from rollstitch.errors import Unavailable
 from rollstitch.server.http.access import OPEN, READ
 from rollstitch.server.http.exchange import Exchange
-from rollstitch.server.http.routing import Routes
+from rollstitch.server.http.routing import RouteTable
 from rollstitch.service.service import Service
 
-routes = Routes()
+routes = RouteTable()
 _LAG_SAMPLE_SECONDS = 0.1
 
 

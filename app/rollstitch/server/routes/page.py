@@ -15,13 +15,13 @@ from rollstitch.records.replies import CallText, RunStats
 from rollstitch.records.requests import CaptureQuery
 from rollstitch.server.http.access import READ
 from rollstitch.server.http.exchange import Exchange
-from rollstitch.server.http.routing import Routes
+from rollstitch.server.http.routing import RouteTable
 from rollstitch.service.excerpts import take_excerpt
 from rollstitch.service.queries import run_stats
 from rollstitch.store.protocol import ACTIVITY_MINUTES
 from rollstitch.text.calls import call_text
 
-routes = Routes()
+routes = RouteTable()
 _PAGE = Path(__file__).parents[1] / "ui"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {

@@ -9,12 +9,12 @@ from rollstitch.records.replies import IngestReport
 from rollstitch.server.http.access import PUSH
 from rollstitch.server.http.exchange import Exchange
 from rollstitch.server.http.negotiation import STREAMS, body_type
-from rollstitch.server.http.routing import Routes, problem_of
+from rollstitch.server.http.routing import RouteTable, problem_of
 from rollstitch.server.settings import MIB
 from rollstitch.service.decoding import Decoder
 from rollstitch.service.ingest import Ingest
 
-routes = Routes()
+routes = RouteTable()
 RECORDS = Capture | Event | list[Capture | Event]
 
 

@@ -11,14 +11,14 @@ from rollstitch.records.validation import validated
 from rollstitch.server.http.access import PUSH, READ, TRAIN
 from rollstitch.server.http.exchange import Exchange
 from rollstitch.server.http.negotiation import STREAMS
-from rollstitch.server.http.routing import Routes
+from rollstitch.server.http.routing import RouteTable
 from rollstitch.service import lifecycle, queries
 from rollstitch.service.excerpts import take_excerpt
 from rollstitch.text.breaks import add_text
 from rollstitch.wire import encoding
 from rollstitch.wire.encoding import LazyList
 
-routes = Routes()
+routes = RouteTable()
 
 
 @routes.add("POST", "/v1/retire", TRAIN, body=RetireRequest, reply=Retired)

@@ -12,15 +12,15 @@ from rollstitch.records.requests import BatchRequest, SealRequest, View
 from rollstitch.records.trajectory import Sample, Trajectory
 from rollstitch.server.http.access import READ, TRAIN
 from rollstitch.server.http.exchange import Exchange
-from rollstitch.server.http.routing import Routes
+from rollstitch.server.http.routing import RouteTable
 from rollstitch.service import seal as sealing
 from rollstitch.service.batches import Batch
 from rollstitch.service.delivery import Delivery
 from rollstitch.service.snapshots import Look
 from rollstitch.wire import encoding
-from rollstitch.wire.encoding import Chunk, LazyList, LazyMap, ListInPieces, field_by_field
+from rollstitch.wire.encoding import Chunk, LazyList, LazyMap, ListInPieces, Plain, field_by_field
 
-routes = Routes()
+routes = RouteTable()
 _WRITTEN_WHOLE_BYTES = 2**20
 _JSON_GROWTH = 3  # an array is spelt out whole, in about this many times its bytes
 
@@ -57,7 +57,7 @@ async def _send(exchange: Exchange, delivery: Delivery) -> None:
     if exchange.reply_type != encoding.MSGPACK:
         exchange.share.add_reply(_JSON_GROWTH * delivery.size)
     elif delivery.view.format == "samples" and _is_small(delivery):
-        return exchange.reply(delivery.trajectory)
+        return exchange.reply(_for_the_wire(delivery))
     return await exchange.write(_chunks(delivery, exchange.reply_type))
 
 
@@ -74,11 +74,14 @@ def _for_the_wire(delivery: Delivery) -> Any:
     if delivery.view.format == "response":
         return with_response(replace(trajectory, samples=list(delivery.samples())))
     if _is_small(delivery):
-        return trajectory
-    return LazyMap(trajectory.to_wire(), samples=LazyList(delivery.sample_count, map(_in_pieces, delivery.samples())))
+        has_null_logprobs = any(sample.sampling_mask for sample in trajectory.samples)  # which are left out
+        return trajectory if has_null_logprobs else Plain(trajectory)
+    samples = LazyList(delivery.sample_count, map(_in_pieces, delivery.samples()))
+    return LazyMap(trajectory.to_wire(), calls=Plain(trajectory.calls), samples=samples)
 
 
 def _in_pieces(sample: Sample) -> LazyMap:
     fields = field_by_field(sample)
+    fields["turns"] = Plain(sample.turns)
     fields.update((name, field_by_field(fields[name])) for name in CARRIER_FIELDS if fields[name])
     return fields
