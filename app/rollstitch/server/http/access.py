@@ -25,7 +25,9 @@ class Access:
         self._scopes: dict[bytes, set[str]] = {}
         for scope in ("push", "train", "read"):
             secret = getattr(settings, f"{scope}_token")
-            for token in map(str.strip, secret.get_secret_value().split(",")) if secret is not None else ():
+            if secret is None:
+                continue
+            for token in map(str.strip, secret.get_secret_value().split(",")):
                 if len(token) < _SHORTEST_TOKEN or not (token.isascii() and token.isprintable()):
                     detail = (
                         f"--{scope}-token needs {_SHORTEST_TOKEN} or more ASCII characters; try openssl rand -hex 24"

@@ -21,7 +21,7 @@ from rollstitch.wire import encoding
 from rollstitch.wire.encoding import Chunk, LazyList, LazyMap, ListInPieces, Plain, field_by_field
 
 routes = RouteTable()
-_WRITTEN_WHOLE_BYTES = 2**20
+_WRITTEN_WHOLE_BYTES = 4 * 2**20
 _JSON_GROWTH = 3  # an array is spelt out whole, in about this many times its bytes
 
 

@@ -101,6 +101,16 @@ class SqliteFile:
             self._check_files()  # afterwards, because SQLite gladly commits to a file that has lost its name
 
     @contextmanager
+    def brief_reader(self) -> Iterator[apsw.Connection]:
+        """Between commits, on their connection. Any other must read its pages again after each of them."""
+        self._refuse_if_replaced()
+        try:
+            with self._lock, self._writer:
+                yield self._writer
+        except apsw.Error as error:
+            raise _failure(error) from error
+
+    @contextmanager
     def reader(self) -> Iterator[apsw.Connection]:
         """The store as of one instant, on a connection of its own, so that a long read never holds up a commit."""
         self._refuse_if_replaced()

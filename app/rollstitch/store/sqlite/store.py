@@ -51,7 +51,7 @@ class SqliteStore:
 
     def read(self, wanted: Mapping[Key, Seen], most: int) -> list[Stored | None]:
         found: list[Stored | None] = []
-        with self._file.reader() as db:
+        with self._file.brief_reader() as db:
             heads: list[Any] = db.execute(_HEADS, [_listed(map(tuple, wanted))]).fetchall()
             for seen, (epoch, revision, head, length, indexed) in zip(wanted.values(), heads, strict=True):
                 new = range(seen.length if epoch == seen.epoch else 0, length or 0)
@@ -73,7 +73,7 @@ class SqliteStore:
                     db.execute(query, (epoch, start, _listed(names)))
 
     def mentions(self, wanted: Sequence[LogNames]) -> list[list[tuple[int, bytes]] | None]:
-        with self._file.reader() as db:
+        with self._file.brief_reader() as db:
             return [
                 [(place, entry or b"") for place, entry in db.execute(_MENTIONS, (_listed(names), epoch))]
                 if _lasts(db, epoch)

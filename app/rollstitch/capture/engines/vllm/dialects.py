@@ -134,8 +134,9 @@ class VllmChat(_OpenAiDialect):
             blank(choice.get("message") or choice.get("delta") or {}, ["reasoning", "reasoning_content"])
         if self._row is not None and (logprobs := choice.get("logprobs")):
             cut_rows(logprobs, self._row)
-            for entry in logprobs["content"] if self._respells else ():
-                entry["token"] = bytes(entry.get("bytes") or ()).decode(errors="replace")
+            if self._respells:
+                for entry in logprobs["content"]:
+                    entry["token"] = bytes(entry.get("bytes") or ()).decode(errors="replace")
 
 
 class VllmCompletions(_OpenAiDialect):
