@@ -195,10 +195,20 @@ async def test_retention_spares_a_rollout_that_is_still_being_written(start_serv
         assert trained_tokens(await client.seal("r")) == history[1:]
 
 
-async def test_a_push_whose_task_is_cancelled_before_it_starts_masks(client):
-    await client.push(CHAIN[0])
-    asyncio.create_task(client.push(CHAIN[1])).cancel()
-    assert codes(await client.seal("r")) == ["call_missing"]
+@pytest.mark.parametrize("then", ["seal", "push", "close"])
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [("push", [CHAIN[1]]), ("push_many", [CHAIN[1:]]), ("push_completion", ["r", "vllm", REQUEST, REPLY])],
+)
+async def test_a_push_whose_task_is_cancelled_before_it_starts_masks(client, other, method, arguments, then):
+    await other.push(CHAIN[0])
+    asyncio.create_task(getattr(client, method)(*arguments)).cancel()
+    if then == "push":
+        await client.push(CHAIN[0] | {"rollout_id": "another"})
+    elif then == "close":
+        await asyncio.sleep(0)
+        await client.close()
+    assert codes(await (client if then == "seal" else other).seal("r")) == ["call_missing"]
 
 
 async def test_a_failed_push_of_endless_records_returns(unused_tcp_port):

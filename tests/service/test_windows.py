@@ -18,7 +18,7 @@ from rollstitch.service.limits import Limits
 from rollstitch.service.seal import seal
 from rollstitch.service.service import Service
 from rollstitch.store.opening import open_store
-from rollstitch.store.protocol import Key
+from rollstitch.store.protocol import Key, StoreFull
 from rollstitch.wire import encoding
 from tests.assembly.simulation import Simulation
 from tests.assembly.verdicts import answer
@@ -202,3 +202,17 @@ async def test_a_cold_push_does_not_wait_for_the_logs_that_others_are_reading(lo
         await push(service, "run16", last)
         assert service.store.entries_read < 12 * len(records)
         await asyncio.gather(*readers)
+
+
+async def test_a_store_with_no_room_for_the_index_still_answers_reads(location):
+    def refuse(named):
+        raise StoreFull
+
+    async with serving(location, NO_CACHE) as service:
+        records, cursors = deltas(100), {}
+        await push(service, "run", *records[:99])
+        await read_on(service, "run", cursors)
+        await push(service, "run", records[99])
+        await push(service, "other", event("begin", "a"))
+        service.store.index = refuse
+        assert b"c99" in await read_on(service, "run", cursors)

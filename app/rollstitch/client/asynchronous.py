@@ -1,6 +1,6 @@
 """The asyncio client."""
 
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self
@@ -10,10 +10,11 @@ import msgpack
 from rollstitch.client.completions import Completions
 from rollstitch.client.compression import Compressor
 from rollstitch.client.connection import Connection
-from rollstitch.client.debts import Debts
+from rollstitch.client.debts import UNDELIVERED, Debts
 from rollstitch.client.features import FeatureCalls
+from rollstitch.client.guarded import Guarded
 from rollstitch.client.per_loop import PerLoop
-from rollstitch.client.pushing import Outgoing, Pusher
+from rollstitch.client.pushing import Outgoing, Pusher, owe
 from rollstitch.client.trajectories import read_batch, read_trajectory
 from rollstitch.records.capture import STORED, Capture, Event
 from rollstitch.records.fields import checked_id
@@ -64,9 +65,7 @@ class AsyncClient(FeatureCalls):
 
     async def close(self) -> None:
         """Finishes the running loop's pushes, and closes its connections. A later call opens new ones."""
-        if pusher := self._pusher.take():
-            self._debts.add_unstarted(None)
-            await pusher.close()
+        await (self._pusher.take() or Pusher(self.connection, self._compressor, self._debts)).close()
         await self.connection.close()
 
     def base_url(self, engine_url: str, rollout_id: str, attempt: int = 0) -> str:
@@ -88,25 +87,31 @@ class AsyncClient(FeatureCalls):
         The record is read by this call, not by the await, so an agent may go on to extend its history.
         """
         outgoing = Outgoing(record, self._compressor)
-        self._debts.unstarted[outgoing] = outgoing.ids, outgoing.data
-        return self._push(outgoing)
+        return Guarded(self._push(outgoing), lambda: owe(self._debts, [outgoing]))
 
     async def _push(self, outgoing: Outgoing) -> None:
-        self._debts.unstarted.pop(outgoing, None)
         await self._pusher.get().push(outgoing)
 
-    async def push_many(self, records: Iterable[Pushable]) -> IngestReport:
+    def push_many(self, records: Iterable[Pushable]) -> Coroutine[Any, Any, IngestReport]:
         """Returns once the good records are durable. The report lists the others; nothing is raised for them."""
-        return await self._pusher.get().push_many(records)
 
-    async def push_completion(
+        async def push() -> IngestReport:
+            return await self._pusher.get().push_many(records)
+
+        listed = records if isinstance(records, Sized) else []
+        return Guarded(push(), lambda: owe(self._debts, (Outgoing(record, self._compressor) for record in listed)))
+
+    def push_completion(
         self, /, rollout_id: str, engine: str, request: Mapping[str, Any], response: Any, **fields: Any
-    ) -> list[str]:
+    ) -> Coroutine[Any, Any, list[str]]:
         """Stores an engine's raw reply, or raises `Rejected`. Returns its call ids: none for an engine's error."""
-        with self._pusher.get().ahead_of_seals():
-            return await self._completions.push(
-                rollout_id, {"engine": engine, "request": request, "response": response, **fields}
-            )
+        body = {"engine": engine, "request": request, "response": response, **fields}
+
+        async def push() -> list[str]:
+            with self._pusher.get().ahead_of_seals():
+                return await self._completions.push(rollout_id, body)
+
+        return Guarded(push(), lambda: self._completions.owe(rollout_id, body, UNDELIVERED))
 
     async def seal(self, /, rollout_id: str, **facts_and_view: Any) -> Trajectory:
         reply = await self._seal(f"{_path(rollout_id)}/seal", facts_and_view, [rollout_id])

@@ -13,7 +13,7 @@ from rollstitch.client.pushing import error_of, unencodable
 from rollstitch.errors import Rejected
 from rollstitch.records.fields import checked_id
 from rollstitch.records.replies import Rejection
-from rollstitch.records.stand_in import ids_of
+from rollstitch.records.stand_in import Ids, ids_of
 from rollstitch.wire import encoding
 
 
@@ -24,13 +24,12 @@ class Completions:
 
     async def push(self, rollout_id: str, body: dict[str, Any]) -> list[str]:
         path, given_id = f"/v1/rollouts/{checked_id('rollout_id', rollout_id)}/completions", body.get("model_call_id")
-        ids = ids_of({"rollout_id": rollout_id, "model_call_id": given_id, "attempt": body.get("attempt") or 0})
+        ids = _ids(rollout_id, body)
         follows = body.pop("follows", None) or self._compressor.landmark(rollout_id, ids["attempt"])
         try:
             content = encoding.pack(body | {"request": dict(body["request"]), "follows": follows})
         except Exception as error:  # converting a caller's array runs the caller's code
-            ids["model_call_id"] = ids["model_call_id"] or f"unsendable-{uuid.uuid4().hex}"
-            self._debts.add("begin", ids, f"its reply was never stored: {unencodable(error)!a}")
+            self.owe(rollout_id, body, f"its reply was never stored: {unencodable(error)!a}")
             await self._debts.pay()
             raise Rejected("invalid_record", f"the reply for {rollout_id}: {unencodable(error)}") from error
         if not given_id:  # the server names such a call, so until it answers, the bytes must stand for it
@@ -51,3 +50,13 @@ class Completions:
         if report["rejected"]:
             raise error_of(Rejection(**report["rejected"][-1]))
         return list(report["model_call_ids"])
+
+    def owe(self, rollout_id: str, body: dict[str, Any], reason: str) -> None:
+        """For a reply that was never encoded."""
+        ids = _ids(rollout_id, body)
+        self._debts.add("begin", ids | {"model_call_id": ids["model_call_id"] or f"unsent-{uuid.uuid4().hex}"}, reason)
+
+
+def _ids(rollout_id: str, body: dict[str, Any]) -> Ids:
+    stated = {"model_call_id": body.get("model_call_id"), "attempt": body.get("attempt") or 0}
+    return ids_of({"rollout_id": rollout_id} | stated)

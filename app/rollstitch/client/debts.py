@@ -3,11 +3,11 @@
 An event is owed whole. For a capture a ``begin`` is owed, which masks until the call itself, or a ``cancel``, arrives.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
 from rollstitch.client.connection import Connection
 from rollstitch.client.lock import LOCK
-from rollstitch.records.stand_in import Ids, ids_of, stand_in
+from rollstitch.records.stand_in import Ids, stand_in
 from rollstitch.wire import encoding
 
 UNDELIVERED = "the push of a call failed, and it was never sent again; push it again, or cancel it"
@@ -21,7 +21,6 @@ class Debts:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._events: dict[bytes, None] = {}
-        self.unstarted: dict[object, tuple[Ids, bytes]] = {}  # pushes whose coroutines have yet to run
 
     def add(self, kind: str, ids: Ids, reason: str) -> None:
         self._add(encoding.pack(ids | {"kind": kind, "reason": reason}))
@@ -35,15 +34,6 @@ class Debts:
                 self.add("begin", ids, UNDELIVERED)
             elif ids["kind"] != "cancel" or _call_of(ids) not in captured:
                 self._add(data if len(data) <= _LARGEST_EVENT else encoding.pack(stand_in(ids)))
-
-    def add_unstarted(self, rollout_ids: Container[object] | None) -> None:
-        """Of these rollouts, or of all. A task that is cancelled before its first step runs nothing of ours."""
-        records = []
-        for push, (ids, data) in self.unstarted.copy().items():
-            if rollout_ids is None or str(ids.get("rollout_id")) in rollout_ids:
-                self.unstarted.pop(push, None)
-                records.append((ids_of(ids), data))
-        self.add_undelivered(records)
 
     async def pay(self) -> None:
         while self._events:

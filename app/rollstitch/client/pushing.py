@@ -97,16 +97,15 @@ class Pusher:
                 return await self._send_all(outgoing, self._connection)
             except BaseException:
                 if isinstance(records, Sized):  # any other may have no end
-                    self._owe(outgoing)
+                    owe(self._debts, outgoing)
                 raise
 
     async def settle(self, rollout_ids: Iterable[object] | None) -> None:
         """Waits for the pushes so far of these rollouts, or of all. A seal that overtook one would be a call short."""
         await asyncio.sleep(0)  # lets a push start that was only just made a task
         batches = [batch for queue in self._queues for batch in queue]
-        named = None if rollout_ids is None else {each for each in rollout_ids if isinstance(each, str)}
-        self._debts.add_unstarted(named)
-        if named is not None:
+        if batches and rollout_ids is not None:
+            named = {each for each in rollout_ids if isinstance(each, str)}
             batches = [batch for batch in batches if any(each.rollout_id in named for each in batch.records)]
         for batch in batches:
             await batch.answer()
@@ -147,11 +146,11 @@ class Pusher:
                 batch.failure = error
             finally:
                 if batch.rejections is None:
-                    self._owe(unsent)
+                    owe(self._debts, unsent)
                 end()
 
         def give_up(_: object) -> None:
-            self._owe(batch.records)
+            owe(self._debts, batch.records)
             end()
 
         def end() -> None:
@@ -170,7 +169,7 @@ class Pusher:
                 await self._debts.pay()
                 request = self._tally(request, await via.push(b"".join([each.data for _, each in request])), report)
         except BaseException:
-            self._owe(each for _, each in request)
+            owe(self._debts, (each for _, each in request))
             raise
         report.rejected.sort(key=lambda rejection: rejection.index)
         return report
@@ -195,8 +194,9 @@ class Pusher:
         unread = request[reply["accepted"] + reply["duplicates"] + len(reply["rejected"]) :]
         return again + unread if reply["rejected"] else []
 
-    def _owe(self, records: Iterable[Outgoing]) -> None:
-        self._debts.add_undelivered((ids_of(each.ids), each.data) for each in records)
+
+def owe(debts: Debts, records: Iterable[Outgoing]) -> None:
+    debts.add_undelivered((ids_of(each.ids), each.data) for each in records)
 
 
 def _fill(request: list[_Placed], unread: Iterator[_Placed]) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from rollstitch.ledger.ledger import NO_LOG, Ledger, Need
 from rollstitch.ledger.log import read_entry
 from rollstitch.service.rollout import Rollout
-from rollstitch.store.protocol import LogNames, LogPlaces, Store
+from rollstitch.store.protocol import LogNames, LogPlaces, Store, StoreFull
 
 _FEW_ENTRIES = 8  # replaying these is as quick as avoiding it
 _ENTRIES_A_ROLLOUT, _ENTRIES_A_ROUND = 256, 1024
@@ -27,7 +27,7 @@ def load(store: Store, needs: Mapping[Rollout, Need]) -> set[Rollout]:
             rollout.use(Ledger(start=need.since))
         if rollout.ledger.length == rollout.seen.length or need == NO_LOG:
             continue
-        if need.since > rollout.indexed and rollout.seen.length - rollout.indexed > _FEW_ENTRIES:
+        if rollout.can_index and need.since > rollout.indexed and rollout.seen.length - rollout.indexed > _FEW_ENTRIES:
             behind[rollout] = rollout.indexed
             to_index.add(rollout)
             continue
@@ -50,8 +50,12 @@ def _catch_up(store: Store, behind: dict[Rollout, int], to_index: set[Rollout]) 
             named.append((LogNames(rollout.key, rollout.epoch, [read_entry(e).id for e in entries]), places.indexes[0]))
         elif entries:
             rollout.ledger.replay(entries)
-    if named:
-        store.index(named)
+    try:
+        if named:
+            store.index(named)
+    except StoreFull:  # it must still answer reads, and those that free its room
+        for rollout in to_index:
+            rollout.can_index = False
 
 
 def _slices(behind: dict[Rollout, int]) -> Iterator[tuple[Rollout, LogPlaces]]:

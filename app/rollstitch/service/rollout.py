@@ -32,6 +32,7 @@ class Rollout:
         self.key = key
         self.seen = Seen()
         self.indexed = 0  # how much of its log the store can search by name
+        self.can_index = True
         self.epoch = 0
         self.head: Head | None = None
         self.ledger = Ledger()  # which may be behind the store, if no operation has needed it

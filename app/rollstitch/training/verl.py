@@ -27,7 +27,7 @@ def to_verl(
     temperature: float = 1.0,
     logprobs: bool = True,
     baseline: Baseline = "group",
-    weight_version: int = 0,
+    weight_version: int | None = None,
     one_row_per_rollout: bool = False,
     replay: bool = True,
     **limits: Unpack[Fitting],
@@ -90,7 +90,7 @@ def _without_masked_votes(
     return kept
 
 
-def _output(row: Row, reward: float, logprobs: bool, weight_version: int) -> dict[str, Any]:
+def _output(row: Row, reward: float, logprobs: bool, weight_version: int | None) -> dict[str, Any]:
     sample, start = row.sample, row.prompt_length
     versions = _versions(sample, weight_version)
     return {
@@ -106,10 +106,12 @@ def _output(row: Row, reward: float, logprobs: bool, weight_version: int) -> dic
     }
 
 
-def _versions(sample: Sample, otherwise: int) -> list[int]:
+def _versions(sample: Sample, otherwise: int | None) -> list[int]:
     """``otherwise`` stands for the tokens that have no numbered version, which may be the oldest."""
     # A longer number overflows int64.
     spans = [span for span in sample.weight_versions if (name := str(span["version"])).isdecimal() and len(name) < 19]
     versions = [int(span["version"]) for span in spans]
     is_covered = sum(span["end"] - span["start"] for span in spans) == sample.loss_mask.sum()
-    return versions if versions and is_covered else [*versions, otherwise]
+    if not versions:
+        return [otherwise or 0]
+    return versions if is_covered or otherwise is None else [*versions, min(otherwise, *versions)]
