@@ -10,7 +10,7 @@ from types import MappingProxyType
 import numpy as np
 import pytest
 
-from rollstitch import AsyncClient, Client, Conflict, Gone, NotFound, Rejected, Trajectory, Unavailable
+from rollstitch import AsyncClient, Capture, Client, Conflict, Gone, NotFound, Rejected, Trajectory, Unavailable
 from rollstitch.records.replies import read_reply
 from tests.service.wire import A, B, C, chat
 from tests.support import call, codes, event, trained_tokens
@@ -110,7 +110,8 @@ async def test_a_push_is_retried_across_a_restart(start_server, tmp_path):
 def test_the_blocking_client_does_the_whole_job_from_many_threads(server, run):
     with Client(server.url, run=run) as client, ThreadPoolExecutor(4) as threads:
         list(threads.map(client.push, chat(12)))
-        assert len(client.captures("r").records) == 12
+        # A delta that overtakes its base also leaves a `begin` for it.
+        assert sum(isinstance(record, Capture) for record in client.captures("r").records) == 12
         (trajectory,) = client.seal_batch([{"rollout_id": "r", "reward": 1.0}])
         assert trained_tokens(trajectory) == trained_tokens(client.trajectory("r")) == list(range(5000, 5012))
         assert len(trajectory.response["output"]) == 12

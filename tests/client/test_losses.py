@@ -217,7 +217,9 @@ async def test_a_failed_push_of_endless_records_returns(unused_tcp_port):
             await client.push_many(event("begin", f"c{number}") for number in itertools.count())
 
 
-def test_ctrl_c_ends_a_waiting_seal_and_leaves_its_rollout_open(server, run):
+def test_ctrl_c_ends_a_waiting_seal_and_leaves_its_rollout_open(server, run, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with Client(server.url, run=run) as client:
         client.push(CHAIN[0])
         threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
