@@ -24,10 +24,11 @@ def browser():
 def site(tmp_path_factory, tokenizer_file):
     server = ServerProcess(tmp_path_factory.mktemp("store"), "--tokenizer", str(tokenizer_file))
     head = {"ids": [ord("z"), ord("a")], "logprobs": [-0.125, -3.0], "counts": [2, 0, 0]}
+    headed = {"top_logprobs": head, "generation_log_probs": [-3.0, -0.5, -0.25]}
     with Client(server.url, "main") as client:
-        client.push_many([call("a", b"Q", [*b"ab", END], rollout_id="drifted", top_logprobs=head)])
+        client.push_many([call("a", b"Q", [*b"ab", END], rollout_id="drifted", **headed)])
         client.push_many([call("b", [*b"Q", AB, END, *b"?"], b"ok", rollout_id="drifted")])
-        client.push_many([call("a", b"Q", [*b"ab", END], rollout_id="clean", top_logprobs=head)])
+        client.push_many([call("a", b"Q", [*b"ab", END], rollout_id="clean", **headed)])
         client.push_many([call("a", b"Q", f"{MARKUP}é".encode(), rollout_id="hostile")])
         client.push_many(call("a", b"Q", b"x", rollout_id=f"open-{n}") for n in range(60))
         client.seal_batch(["drifted", "clean", {"rollout_id": "hostile", "task_id": MARKUP}])
