@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from rollstitch.records.requests import CaptureQuery, SealRequest
+from rollstitch.records.requests import CaptureQuery, Retirement, SealRequest
 from rollstitch.service import loading
 from rollstitch.service.budget import Share
 from rollstitch.service.decoding import Checker
 from rollstitch.service.delivery import Judge
 from rollstitch.service.excerpts import take_excerpt
 from rollstitch.service.ingest import Ingest
-from rollstitch.service.lifecycle import delete_run
+from rollstitch.service.lifecycle import delete_run, retire
 from rollstitch.service.limits import Limits
 from rollstitch.service.seal import seal
 from rollstitch.service.service import Service
@@ -216,3 +216,14 @@ async def test_a_store_with_no_room_for_the_index_still_answers_reads(location):
         await push(service, "other", event("begin", "a"))
         service.store.index = refuse
         assert b"c99" in await read_on(service, "run", cursors)
+
+
+async def test_a_retired_rollout_is_not_kept_in_memory(location):
+    async with serving(location, AMPLE) as service:
+        await push(service, "run", *chat(3))
+        trajectory = await sealed(service, "run")
+        consumed = Retirement(rollout_id="r", snapshot_id=trajectory.snapshot_id, version=trajectory.version)
+        assert await retire(service, "run", [consumed]) == [True]
+        before = service.store.entries_read
+        assert (await push(service, "run", *chat(3))).duplicates == 3
+        assert service.store.entries_read > before

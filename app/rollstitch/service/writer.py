@@ -199,7 +199,7 @@ class Writer:
             self._fail([turn], Unavailable("store_contended", "other servers keep changing this rollout; ask again"))
 
     def _succeed(self, turn: _Turn) -> None:
-        if turn.rollout.head:
+        if turn.rollout.head and turn.rollout.head.state != "retired":  # which is seldom asked for again
             self._cache[turn.rollout.key] = turn.rollout
         self._finish(turn)
 
