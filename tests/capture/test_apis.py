@@ -17,7 +17,7 @@ class Lines(Chat):
         super().__init__(CHAT)
         self.lines = 0
 
-    def request(self, asked):
+    async def request(self, asked, address, history):
         return {"model": "m", "messages": [{"role": "user", "content": asked["question"]}], "stream": asked["live"]}
 
     def reply(self, reply):

@@ -13,6 +13,7 @@ from rollstitch.capture.fields import Json
 from rollstitch.errors import Invalid, RollstitchError, Unavailable, shown
 
 Headers = list[tuple[bytes, bytes]]
+JSON = [(b"content-type", b"application/json")]
 _REPLACED = frozenset(
     {b"accept-encoding", b"content-encoding", b"content-length", b"content-type", b"transfer-encoding", b"x-side-call"}
 )
@@ -55,5 +56,5 @@ async def respond(send: Send, status: int, headers: Headers, body: bytes) -> Non
 async def refuse(send: Send, api: Api, error: RollstitchError) -> None:
     status, body = api.error(error)
     may_pass = isinstance(error, Unavailable) and not isinstance(error, Misconfigured)
-    headers = [(b"content-type", b"application/json"), (b"x-should-retry", b"true" if may_pass else b"false")]
+    headers = [*JSON, (b"x-should-retry", b"true" if may_pass else b"false")]
     await respond(send, status, headers, orjson.dumps(body))

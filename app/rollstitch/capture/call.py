@@ -149,6 +149,7 @@ class Call:
         else:
             if self._plan is not None:
                 self._plan.offer_as_parents(captures, self._reader.choices)
+            self._api.mark(captures, self._reader.choices)
             try:
                 await self._recorder.capture(captures)
             except asyncio.CancelledError:

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollstitch.capture.address import ADDRESS, Address, address_in
 from rollstitch.capture.apis import Api, api_at
+from rollstitch.capture.apis.history import History
 from rollstitch.capture.asgi import header, read_json, refuse
 from rollstitch.capture.asking import Asker
 from rollstitch.capture.call import Call
@@ -59,6 +60,7 @@ class CaptureMiddleware:
         self._upstream_of = upstream_of or (lambda _: "")
         self._upstreams: defaultdict[str, Upstream] = defaultdict(partial(Upstream, upstream_of is not None))
         self._clients = Clients(self.settings, token)
+        self._history = History(self._clients.of)
         self._continuer = Continuer(app, self._engine, self._clients)
 
     async def close(self) -> None:
@@ -104,7 +106,8 @@ class CaptureMiddleware:
             detail = f"{address.path} gives no exact tokens on {settings.engine}; call {' or '.join(dialects)}"
             raise _NotCaptured("uncapturable_route", detail)
         is_side_call = _is_side_call(scope)
-        request = coerced(api.request(await read_json(scope, receive, settings.max_request_mb * 2**20)))
+        asked = await read_json(scope, receive, settings.max_request_mb * 2**20)
+        request = coerced(await api.request(asked, address, self._history))
         dialect, plan = dialects[path](request, self._wanted), None
         if settings.continuation == "exact" and path == CHAT:
             plan = await self._continuer.plan(address, scope, request, is_side_call)

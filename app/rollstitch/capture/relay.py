@@ -10,7 +10,7 @@ import orjson
 from starlette.types import Message, Send
 
 from rollstitch.capture.apis import Api
-from rollstitch.capture.asgi import Headers, header, refuse, respond, without
+from rollstitch.capture.asgi import JSON, Headers, header, refuse, respond, without
 from rollstitch.capture.engines import ReplyReader
 from rollstitch.capture.engines.dialect import Dialect
 from rollstitch.capture.engines.errors import MISSHAPEN
@@ -18,6 +18,7 @@ from rollstitch.capture.engines.sse import DONE, EventSplitter
 from rollstitch.capture.fields import Json
 
 _LENGTH = frozenset({b"content-length", b"transfer-encoding"})
+_ENCODING = frozenset({b"content-type", b"content-encoding"})
 _LINE_FEED, _RETURN = b"\n\r"
 _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -89,13 +90,16 @@ class _Whole(Relay):
             await refuse(self._send, self._api, failure)
             return
         try:
-            headers, body = self._as_sent() if self._reply is None else self._as_asked()
+            answer = self._as_sent() if self._reply is None else (self.status, *self._as_asked())
         except MISSHAPEN:
-            headers, body = self._as_sent()
-        await respond(self._send, self.status, headers, body)
+            answer = self._as_sent()
+        await respond(self._send, *answer)
 
-    def _as_sent(self) -> tuple[Headers, bytes]:
-        return self.headers, b"".join(self._pieces)
+    def _as_sent(self) -> tuple[int, Headers, bytes]:
+        body = b"".join(self._pieces)
+        if error := self._api.engine_error(self.status, body, self.finish_reason == "length"):
+            return error[0], [*without(self.headers, _ENCODING), *JSON], orjson.dumps(error[1])
+        return self.status, self.headers, body
 
     def _as_asked(self) -> tuple[Headers, bytes]:
         reply, api, dialect = self._reply, self._api, self._dialect

@@ -5,6 +5,9 @@ from typing import Any
 
 import orjson
 
+from rollstitch.capture.address import Address
+from rollstitch.capture.apis.history import History
+from rollstitch.capture.engines.reply import Choice
 from rollstitch.capture.fields import Json, stated
 from rollstitch.errors import RollstitchError
 
@@ -18,13 +21,21 @@ class Api:
     """
 
     chunk_object = "text_completion"
+    only_counts = False  # the tokens of a prompt, so that nothing is generated or recorded
 
     def __init__(self, path: str) -> None:
         self.engine_path = path
 
-    def request(self, asked: Json) -> Json:
+    async def request(self, asked: Json, address: Address, history: History) -> Json:
         """In the words of ``engine_path``."""
         return asked
+
+    def mark(self, captures: list[Json], choices: list[Choice]) -> None:
+        """Adds to the captures of a whole reply, before they are stored and the agent gets its end."""
+
+    def engine_error(self, status: int, body: bytes, is_overflow: bool) -> tuple[int, Json] | None:
+        """For a reply that is not a 200, or cannot be read. None passes it on as it is."""
+        return None
 
     def reply(self, reply: Any) -> bytes:
         return orjson.dumps(reply)
