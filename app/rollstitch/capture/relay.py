@@ -97,7 +97,10 @@ class _Whole(Relay):
 
     def _as_sent(self) -> tuple[int, Headers, bytes]:
         body = b"".join(self._pieces)
-        if error := self._api.engine_error(self.status, body, self.finish_reason == "length"):
+        error = self._api.engine_error(self.status, body, self.finish_reason == "length")
+        if isinstance(error, bytes):
+            return 200, [*without(self.headers, _ENCODING), *_EVENT_STREAM], error
+        if error:
             return error[0], [*without(self.headers, _ENCODING), *JSON], orjson.dumps(error[1])
         return self.status, self.headers, body
 
