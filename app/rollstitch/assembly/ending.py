@@ -3,7 +3,7 @@
 from rollstitch.assembly.link import Forest
 from rollstitch.ledger.ledger import Ledger
 from rollstitch.ledger.log import Call, Note
-from rollstitch.records.endings import CUT_SHORT, Ending, ending_of_reply
+from rollstitch.records.endings import AT_CEILING, CUT_SHORT, Ending, ending_of_reply
 from rollstitch.records.trajectory import Disposition
 
 
@@ -52,6 +52,8 @@ def _cancel_after(cancels: list[Note], last: list[Call]) -> Note | None:
     was_to_go_on = any(call.fields.get("finish_reason") == "tool_calls" for call in last)
 
     def is_later(cancel: Note) -> bool:
+        if cancel.fields.get("finish_reason") == AT_CEILING:  # calls that were under way may have ended after it
+            return True
         if ended_at and _finished(cancel):
             return ended_at < _finished(cancel)
         return was_to_go_on or cancel.fields.get("finish_reason") == "length"  # a context only grows

@@ -17,6 +17,7 @@ from rollstitch.ledger.ledger import Ledger
 from rollstitch.ledger.log import Call, Note
 from rollstitch.records.endings import Ending
 from rollstitch.records.requests import Facts, Mode, View
+from rollstitch.records.settings import departure
 from rollstitch.records.trajectory import Break, CallOutcome, Disposition, MaskReason, Metrics
 
 _QUARANTINES: tuple[Fate, ...] = ("ambiguous_parent", "unresolved_retry")
@@ -86,7 +87,7 @@ def _judge(ledger: Ledger, facts: Facts, view: View, excluded: Collection[str]) 
 
     reasons += _objections(view.mode, chains, dropped, names_terminal(facts), terminal)
     plans = _plans(view.mode, chains, terminal)
-    reasons += _missing_required(plans, view) + _forced(plans)
+    reasons += _missing_required(plans, view) + _forced(plans) + _sampled_otherwise(plans, ledger.notes["begin"])
     if reasons:
         plans = []
     outcomes = _outcomes(ledger, ordered, forest, set_aside, dropped, plans)
@@ -180,6 +181,16 @@ def _forced(plans: list[list[Call]]) -> list[MaskReason]:
     names = ", ".join(sorted(set().union(*forced.values()))[:8])
     detail = f"the engine may have chosen tokens of these calls for the model; sample without {names}"
     return [reason("forced_tokens", forced, detail)]
+
+
+def _sampled_otherwise(plans: list[list[Call]], begins: dict[str, Note]) -> list[MaskReason]:
+    policies = {call_id: note.fields["sampling"] for call_id, note in begins.items() if "sampling" in note.fields}
+    held = [call for plan in plans for call in plan if call.id in policies] if policies else []
+    found = {call.id: how for call in held if (how := departure(policies[call.id], call.fields, call.generated))}
+    if not found:
+        return []
+    detail = f"a call was sampled with {min(found.values())}; sample as the run's settings say, or flag it a side call"
+    return [reason("sampling_mismatch", found, detail)]
 
 
 def _outcomes(

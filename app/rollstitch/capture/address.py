@@ -1,4 +1,4 @@
-"""A call's URL says whose it is: ``[/runs/{run}]/rollouts/{id}[/attempts/{n}]``, then the engine's own path."""
+"""A call's URL says whose it is: ``[/runs/{run}]/rollouts/{id}[/attempts/{n}][/side]``, then an API's path."""
 
 import re
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from rollstitch.errors import Invalid, shown
 from rollstitch.records.fields import checked_id
 from rollstitch.wire.arrays import LARGEST_ID
 
-_PATH = re.compile(r"(?:/runs/([^/]*))?/rollouts/([^/]*)(?:/attempts/([^/]*))?(/.*)")
+_PATH = re.compile(r"(?:/runs/([^/]*))?/rollouts/([^/]*)(?:/attempts/([^/]*))?(/side)?(/.*)")
 _ATTEMPT = re.compile(r"[0-9]{1,10}")
 
 # Keys that the middleware and the app inside it share through the ASGI scope.
@@ -22,13 +22,14 @@ class Address:
     rollout_id: str
     attempt: int
     path: str  # the rest of the URL
+    is_side: bool = False
 
 
 def address_in(path: str, default_run: str) -> Address | None:
     """None for a path outside any rollout's URL."""
     if not (match := _PATH.fullmatch(path)):
         return None
-    run, rollout_id, attempt, rest = match.groups()
+    run, rollout_id, attempt, side, rest = match.groups()
     if attempt is not None and not (_ATTEMPT.fullmatch(attempt) and int(attempt) <= LARGEST_ID):
         raise Invalid("invalid_request", f"the URL's attempt is {shown(attempt)}; use a number from 0 to {LARGEST_ID}")
     return Address(
@@ -37,4 +38,5 @@ def address_in(path: str, default_run: str) -> Address | None:
         int(attempt or 0),
         # An engine answers a trailing slash with a redirect to its own path, where nothing would be captured.
         rest.rstrip("/") or "/",
+        side is not None,
     )

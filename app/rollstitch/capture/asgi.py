@@ -28,10 +28,17 @@ def without(headers: Iterable[tuple[bytes, bytes]], names: frozenset[bytes]) -> 
     return [(name, value) for name, value in headers if name.lower() not in names]
 
 
-def with_json_body(scope: Scope, body: bytes) -> Scope:
-    """The scope that an engine gets for a body that was written here."""
-    headers = without(scope["headers"], _REPLACED)
-    headers += [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+def with_bearer_key(headers: Headers) -> Headers:
+    """Anthropic's clients send their key as ``x-api-key``, which engines do not read."""
+    keys = {name: value for name, value in headers if name in (b"authorization", b"x-api-key")}
+    if b"authorization" in keys or b"x-api-key" not in keys:
+        return headers
+    return [*headers, (b"authorization", b"Bearer " + keys[b"x-api-key"])]
+
+
+def with_json_body(scope: Scope) -> Scope:
+    """The scope that an engine gets for a body that is written here, once the engine asks for it."""
+    headers = [*without(scope["headers"], _REPLACED), *JSON]
     # From 2.4 on, an app no longer listens for the disconnect, and would learn of it only with its next token.
     return {**scope, "headers": headers, "asgi": {"version": "3.0", "spec_version": "2.3"}}
 

@@ -26,7 +26,7 @@ class Asker:
         body = b"" if request is None else orjson.dumps(request)
         full_path = self._scope.get("root_path", "") + path
         scope = {
-            **with_json_body(self._scope, body),
+            **with_json_body(self._scope),
             "method": "GET" if request is None else "POST",
             "path": full_path,
             "raw_path": full_path.encode(),

@@ -9,54 +9,48 @@ import socket
 import time
 from collections.abc import Callable
 
-import orjson
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollstitch.asgi import until_disconnect
 from rollstitch.capture.address import SOURCE
-from rollstitch.capture.apis import Api
 from rollstitch.capture.asgi import refuse, with_json_body
-from rollstitch.capture.continuation import Plan
 from rollstitch.capture.engines import EngineFailed, ReplyReader, Uncapturable
-from rollstitch.capture.engines.dialect import Dialect
 from rollstitch.capture.engines.profile import Profile
 from rollstitch.capture.fields import Json, omitting
+from rollstitch.capture.preparing import Prepared, Preparer, Request
 from rollstitch.capture.recorder import Recorder
 from rollstitch.capture.relay import Relay, relay_for
 from rollstitch.capture.settings import CaptureSettings
-from rollstitch.capture.upstream import Upstream
 from rollstitch.errors import Invalid, RollstitchError
+from rollstitch.records.endings import AT_CEILING
 
 _DISCONNECTED = "the agent disconnected before the reply's end"
 _STOPPED = "the server stopped the call"
 
 
+class _Exhausted(Invalid):
+    """No SDK retries it."""
+
+
 class Call:
-    def __init__(
-        self,
-        settings: CaptureSettings,
-        recorder: Recorder,
-        api: Api,
-        dialect: Dialect,
-        plan: Plan | None,
-        upstream: Upstream,
-        profile: Profile,
-    ) -> None:
-        self._settings, self._recorder, self._api, self._dialect = settings, recorder, api, dialect
-        self._plan, self._upstream, self._profile = plan, upstream, profile
-        self._reader = ReplyReader(settings.engine, dialect.request, route_shape=settings.layers_and_experts)
-        try:
-            self._body = orjson.dumps(dialect.request | plan.added if plan else dialect.request)
-        except orjson.JSONEncodeError as error:
-            raise Invalid("malformed_body", f"the body cannot be passed on ({error}); nest it less deeply") from None
+    def __init__(self, settings: CaptureSettings, preparer: Preparer, recorder: Recorder, request: Request) -> None:
+        self._settings, self._preparer, self._recorder, self._request = settings, preparer, recorder, request
+        self._api, self._upstream = request.api, request.upstream
+        # Until it has begun. An engine may answer without asking for the body, as for a wrong key.
+        self._use(Prepared(preparer.dialect(self._api.engine_path, request.fields), None, Profile(), b""))
         self._relay: Relay | None = None
         self._refusal: RollstitchError | None = None
         self._was_read = self._has_begun = self._is_complete = self._has_relayed = False
         self._left_at: float | None = None  # when the agent disconnected
         self._over = asyncio.Event()  # the engine has nobody left to generate for
 
-    async def run(self, engine: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, self._scope = send, with_json_body(scope, self._body)
+    def _use(self, prepared: Prepared) -> None:
+        self._dialect, self._plan, self._profile = prepared.dialect, prepared.plan, prepared.profile
+        settings = self._settings
+        self._reader = ReplyReader(settings.engine, self._dialect.request, route_shape=settings.layers_and_experts)
+
+    async def run(self, engine: ASGIApp, receive: Receive, send: Send) -> None:
+        self._send, self._scope = send, with_json_body(self._request.scope)
         watcher = asyncio.create_task(self._watch(receive))
         try:
             try:
@@ -83,16 +77,24 @@ class Call:
         if not self._was_read:
             self._was_read = True
             try:
-                await self._recorder.begin()
-                self._has_begun = True
-                self._mode = self._profile.logprobs_mode(self._settings.logprobs_mode)
+                body = await self._begin()
+                if not self._over.is_set():
+                    return {"type": "http.request", "body": body, "more_body": False}
             except RollstitchError as error:
                 self._refusal = error
                 self._over.set()
-            if not self._over.is_set():
-                return {"type": "http.request", "body": self._body, "more_body": False}
         await self._over.wait()
         return {"type": "http.disconnect"}
+
+    async def _begin(self) -> bytes:
+        """Returns the engine's request."""
+        told = await self._recorder.begin()
+        self._has_begun, is_side_call = True, self._recorder.is_side_call
+        if told.exhausted and not is_side_call:
+            raise _Exhausted("rollout_exhausted", f"{told.exhausted}; stop")
+        self._use(prepared := await self._preparer.prepare(self._request, told, is_side_call))
+        self._mode = self._profile.logprobs_mode(self._settings.logprobs_mode)
+        return prepared.body
 
     async def _from_engine(self, message: Message) -> None:
         if self._over.is_set():
@@ -113,7 +115,10 @@ class Call:
 
     async def _finish(self) -> None:
         if self._refusal is not None:
-            await self._cancel(self._refusal.detail)
+            if isinstance(self._refusal, _Exhausted):
+                await self._recorder.cancel(self._refusal.detail, time.time(), AT_CEILING)
+            else:
+                await self._cancel(self._refusal.detail)
             await refuse(self._send, self._api, self._refusal)
         elif self._left_at is not None:
             await self._cancel(_DISCONNECTED)

@@ -16,20 +16,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rollstitch.capture.address import ADDRESS, Address, address_in
 from rollstitch.capture.apis import Api, api_at
 from rollstitch.capture.apis.history import History
-from rollstitch.capture.asgi import header, read_json, refuse
-from rollstitch.capture.asking import Asker
+from rollstitch.capture.asgi import JSON, header, read_json, refuse, respond, with_bearer_key
+from rollstitch.capture.asking import Asker, Unanswered
 from rollstitch.capture.call import Call
-from rollstitch.capture.continuation import Continuer
 from rollstitch.capture.engines.coercion import coerced
-from rollstitch.capture.engines.dialect import CHAT, Wanted
-from rollstitch.capture.engines.grammar import ToolUse
-from rollstitch.capture.engines.prober import Prober
-from rollstitch.capture.engines.profile import Kind
+from rollstitch.capture.engines.dialect import CHAT
 from rollstitch.capture.engines.served import ENGINES, GENERATING_PATHS
+from rollstitch.capture.fields import omitting
+from rollstitch.capture.preparing import Preparer, Request, count_tokens
 from rollstitch.capture.recorder import Clients, Recorder
 from rollstitch.capture.settings import CaptureSettings
 from rollstitch.capture.upstream import Upstream
-from rollstitch.errors import Invalid, RollstitchError, shown
+from rollstitch.errors import Invalid, RollstitchError, error_for, shown
 
 _SIDE_CALL = {"": False, "0": False, "false": False, "1": True, "true": True}
 
@@ -55,13 +53,11 @@ class CaptureMiddleware:
         self.app = app
         self.settings = CaptureSettings(**settings)
         self._engine = ENGINES[self.settings.engine]
-        is_live = self._engine.streams_live if self.settings.live_streams is None else self.settings.live_streams
-        self._wanted = Wanted(self.settings.heads, self.settings.routes, is_live)
         self._upstream_of = upstream_of or (lambda _: "")
         self._upstreams: defaultdict[str, Upstream] = defaultdict(partial(Upstream, upstream_of is not None))
         self._clients = Clients(self.settings, token)
         self._history = History(self._clients.of)
-        self._continuer = Continuer(app, self._engine, self._clients)
+        self._preparer = Preparer(app, self.settings, self._clients)
 
     async def close(self) -> None:
         """The server's shutdown does this."""
@@ -87,39 +83,40 @@ class CaptureMiddleware:
         try:
             if address := address_in(scope["path"].removeprefix(root), self.settings.run):
                 api = api_at(address.path)
-                path = root + api.engine_path
-                scope = {**scope, "path": path, "raw_path": quote(path).encode(), ADDRESS: address}
+                path, headers = root + api.engine_path, with_bearer_key(scope["headers"])
+                scope = {**scope, "path": path, "raw_path": quote(path).encode(), "headers": headers, ADDRESS: address}
                 # SGLang generates for a PUT too.
                 if scope["method"] in ("POST", "PUT") and api.engine_path in GENERATING_PATHS:
-                    call = await self._call_for(address, api, scope, receive)
+                    is_side_call = _is_side_call(scope) or address.is_side
+                    request = await self._read(address, api, scope, receive)
+                    if api.only_counts:
+                        await respond(send, 200, JSON, api.reply({"input_tokens": await self._count(request)}))
+                        return
+                    recorder = Recorder(self._clients, address, request.fields, is_side_call)
+                    call = Call(self.settings, self._preparer, recorder, request)
         except RollstitchError as error:
             await refuse(send, api, error)
             return
         if call is None:
             await self.app(scope, receive, send)
         else:
-            await call.run(self.app, scope, receive, send)
+            await call.run(self.app, receive, send)
 
-    async def _call_for(self, address: Address, api: Api, scope: Scope, receive: Receive) -> Call:
-        settings, dialects, path = self.settings, self._engine.dialects, api.engine_path
-        if path not in dialects:
+    async def _read(self, address: Address, api: Api, scope: Scope, receive: Receive) -> Request:
+        settings, dialects = self.settings, self._engine.dialects
+        if api.engine_path not in dialects:
             detail = f"{address.path} gives no exact tokens on {settings.engine}; call {' or '.join(dialects)}"
             raise _NotCaptured("uncapturable_route", detail)
-        is_side_call = _is_side_call(scope)
         asked = await read_json(scope, receive, settings.max_request_mb * 2**20)
-        request = coerced(await api.request(asked, address, self._history))
-        dialect, plan = dialects[path](request, self._wanted), None
-        if settings.continuation == "exact" and path == CHAT:
-            plan = await self._continuer.plan(address, scope, request, is_side_call)
+        fields = coerced(await api.request(asked, address, self._history))
+        return Request(address, api, scope, fields, self._upstreams[self._upstream_of(address)])
 
-        model = request.get("model")
-        kind = Kind(path, model if isinstance(model, str) else None, ToolUse.of(request))
-        prober = Prober(Asker(self.app, scope), settings.engine, dialects[path], kind)
-        upstream = self._upstreams[self._upstream_of(address)]
-        profile = await upstream.profile(kind, partial(prober.profile, self._engine.describe))
-        dialect.state_sampling(profile.defaults)
-        recorder = Recorder(self._clients, address, is_side_call, kind.model)
-        return Call(settings, recorder, api, dialect, plan, upstream, profile)
+    async def _count(self, request: Request) -> int:
+        """For no model by name: an agent's may not be served, and an engine has one tokenizer."""
+        try:
+            return await count_tokens(Asker(self.app, request.scope), self._engine, omitting(request.fields, "model"))
+        except Unanswered as error:
+            raise error_for(error.status, "count_failed", str(error)) from None
 
 
 def _is_side_call(scope: Scope) -> bool:

@@ -17,9 +17,11 @@ from rollstitch.capture.address import Address
 from rollstitch.capture.cancels import cancels_of
 from rollstitch.capture.engines.errors import Misconfigured
 from rollstitch.capture.fields import Json
+from rollstitch.capture.policy import is_side_call
 from rollstitch.capture.settings import CaptureSettings
 from rollstitch.client.asynchronous import AsyncClient
 from rollstitch.errors import Rejected, RollstitchError, Unavailable
+from rollstitch.records.settings import CallSettings, SideCalls
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Clients:
     def __init__(self, settings: CaptureSettings, token: str | None) -> None:
         self._settings, self._token = settings, token
         self._by_run: LRUCache[str, AsyncClient] = LRUCache(settings.max_runs)
+        self.side_calls: LRUCache[str, SideCalls | None] = LRUCache(settings.max_runs)  # each run's, as last heard
         self._chores: set[asyncio.Task[None]] = set()
 
     def of(self, run: str) -> AsyncClient:
@@ -60,15 +63,21 @@ class Clients:
 class Recorder:
     """Of one call."""
 
-    def __init__(self, clients: Clients, address: Address, is_side_call: bool, model: str | None) -> None:
-        self._clients, self.address, self.is_side_call, self._model = clients, address, is_side_call, model
+    def __init__(self, clients: Clients, address: Address, request: Json, is_side_call: bool) -> None:
+        self._clients, self.address, self._request, self.is_side_call = clients, address, request, is_side_call
+        self._model = request.get("model")
         self.call_id = f"call_{uuid.uuid4().hex}"
         self._stored = [self.call_id]  # with n > 1, each further choice is a call too
 
-    async def begin(self) -> None:
+    async def begin(self) -> CallSettings:
         """Raises the error for the agent."""
+        address, rules = self.address, self._clients.side_calls
+        # The rule comes with the answer. The last one keeps a side call that is under way out of `max_calls`.
+        seems_side_call = self.is_side_call or is_side_call(self._request, rules.get(address.run))
         try:
-            await self._push(self._event("begin"))
+            told = await self._clients.of(address.run).begin(
+                address.rollout_id, self.call_id, attempt=address.attempt, side_call=seems_side_call or None
+            )
         except Rejected:
             raise
         except Unavailable as error:
@@ -79,6 +88,9 @@ class Recorder:
         except RollstitchError as error:
             self._warn("cannot begin", error)
             raise Misconfigured(error.code, "the service refused the middleware; check its URL and token") from None
+        rules[address.run], self._model = told.side_calls, told.model or self._model
+        self.is_side_call |= is_side_call(self._request, told.side_calls)
+        return told
 
     async def capture(self, captures: list[Json]) -> None:
         first, *others = captures
@@ -95,8 +107,9 @@ class Recorder:
 
     async def lose(self, reason: str) -> None:
         self._warn("is lost", reason)
+        ids = {"rollout_id": self.address.rollout_id, "model_call_id": self.call_id, "attempt": self.address.attempt}
         try:
-            await self._push(self._event("lost") | {"reason": reason})
+            await self._push(ids | {"kind": "lost", "reason": reason})
         except RollstitchError as error:
             self._warn("has no lost on record", error)
 
@@ -127,10 +140,6 @@ class Recorder:
 
     async def _push(self, record: Json) -> None:
         await self._clients.of(self.address.run).push(record)
-
-    def _event(self, kind: str) -> Json:
-        ids = {"rollout_id": self.address.rollout_id, "model_call_id": self.call_id}
-        return ids | {"kind": kind, "attempt": self.address.attempt}
 
     def _warn(self, what: str, cause: object) -> None:
         log.warning("%s/%s/%s %s: %a", self.address.run, self.address.rollout_id, self.call_id, what, str(cause))

@@ -3,7 +3,7 @@
 from collections.abc import Coroutine, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import msgpack
 
@@ -16,14 +16,17 @@ from rollstitch.client.guarded import Guarded
 from rollstitch.client.per_loop import PerLoop
 from rollstitch.client.pushing import Outgoing, Pusher, owe
 from rollstitch.client.trajectories import read_batch, read_trajectory
+from rollstitch.errors import Invalid, shown
 from rollstitch.records.capture import STORED, Capture, Event
 from rollstitch.records.fields import checked_id
 from rollstitch.records.replies import IngestReport, Opened, PublicRecord, RolloutPage, Runs, read_reply
 from rollstitch.records.requests import View
+from rollstitch.records.settings import CallSettings, RunSettings
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.records.validation import validated
 from rollstitch.wire import encoding
 
+Sdk = Literal["openai", "anthropic"]
 Pushable = Mapping[str, Any] | Capture | Event
 
 
@@ -68,14 +71,29 @@ class AsyncClient(FeatureCalls):
         await (self._pusher.take() or Pusher(self.connection, self._compressor, self._debts)).close()
         await self.connection.close()
 
-    def base_url(self, engine_url: str, rollout_id: str, attempt: int = 0) -> str:
-        """An agent's OpenAI ``base_url``. ``engine_url`` is a proxy, or an engine with the capture middleware."""
+    def base_url(
+        self, engine_url: str, rollout_id: str, attempt: int = 0, *, sdk: Sdk = "openai", side: bool = False
+    ) -> str:
+        """An agent's base URL, at a proxy or an engine with the middleware. With ``side``, all are side calls."""
+        if sdk not in get_args(Sdk):
+            raise Invalid("invalid_request", f"sdk is {shown(sdk)}; use {' or '.join(get_args(Sdk))}")
         root = engine_url.rstrip("/").removesuffix("/v1")
-        rollout = f"{root}/runs/{self.connection.run}/rollouts/{checked_id('rollout_id', rollout_id)}"
-        return f"{rollout}/attempts/{attempt:d}/v1" if attempt else f"{rollout}/v1"
+        url = f"{root}/runs/{self.connection.run}/rollouts/{checked_id('rollout_id', rollout_id)}"
+        if attempt:
+            url += f"/attempts/{attempt:d}"
+        if side:
+            url += "/side"
+        return f"{url}/v1" if sdk == "openai" else url  # Anthropic's adds it itself
+
+    async def configure(self, /, **settings: Any) -> RunSettings:
+        """Replaces the run's settings that are named, and returns them all. None turns one off."""
+        return RunSettings(**await self.connection.call("PATCH", f"/v1/runs/{self.connection.run}/settings", settings))
+
+    async def settings(self) -> RunSettings:
+        return RunSettings(**await self.connection.call("GET", f"/v1/runs/{self.connection.run}/settings"))
 
     async def open(self, /, rollout_id: str, attempt: int | Literal["next"] = 0, **labels: Any) -> Opened:
-        """Optional. Takes ``group_id``, ``task_id`` and ``metadata``. A higher attempt discards the earlier one."""
+        """Optional. Takes labels, and settings for this rollout alone. A higher attempt discards the earlier one."""
         body = {"rollout_id": rollout_id, "attempt": attempt, **labels}
         return read_reply(
             Opened, await self.connection.call("POST", "/v1/rollouts", body, is_repeatable=attempt != "next")
@@ -88,6 +106,12 @@ class AsyncClient(FeatureCalls):
         """
         outgoing = Outgoing(record, self._compressor)
         return Guarded(self._push(outgoing), lambda: owe(self._debts, [outgoing]))
+
+    async def begin(self, /, rollout_id: str, model_call_id: str, **fields: Any) -> CallSettings:
+        """Pushes a call's ``begin``, and returns how the call is to be made."""
+        event = {"kind": "begin", "rollout_id": rollout_id, "model_call_id": model_call_id, **fields}
+        await self._push(outgoing := Outgoing(event, self._compressor))
+        return CallSettings(**outgoing.settings or {})
 
     async def _push(self, outgoing: Outgoing) -> None:
         await self._pusher.get().push(outgoing)
@@ -183,7 +207,7 @@ class AsyncClient(FeatureCalls):
         return read_reply(Runs, await self.connection.call("GET", "/v1/runs"))
 
     async def delete_run(self) -> int:
-        """Forgets every rollout of this client's run, and returns how many there were."""
+        """Forgets this client's run, with its settings, and returns how many rollouts it had."""
         await self._pusher.get().settle(None)
         self._compressor.forget_all()
         return int((await self.connection.call("DELETE", f"/v1/runs/{self.connection.run}"))["deleted"])

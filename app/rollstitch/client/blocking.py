@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
-from rollstitch.client.asynchronous import AsyncClient
+from rollstitch.client.asynchronous import AsyncClient, Sdk
 from rollstitch.client.features import feature_call
 from rollstitch.client.loop_thread import LoopThread
 
@@ -42,9 +42,14 @@ class Client:
     def close(self) -> None:
         self._thread.close()
 
-    def base_url(self, engine_url: str, rollout_id: str, attempt: int = 0) -> str:
-        return self._client.base_url(engine_url, rollout_id, attempt)
+    def base_url(
+        self, engine_url: str, rollout_id: str, attempt: int = 0, *, sdk: Sdk = "openai", side: bool = False
+    ) -> str:
+        return self._client.base_url(engine_url, rollout_id, attempt, sdk=sdk, side=side)
 
+    configure = _blocking(AsyncClient.configure)
+    settings = _blocking(AsyncClient.settings)
+    begin = _blocking(AsyncClient.begin)
     open = _blocking(AsyncClient.open)
     push = _blocking(AsyncClient.push)
     push_many = _blocking(AsyncClient.push_many)

@@ -27,11 +27,12 @@ _LAST_TRY_SECONDS = 1
 class Outgoing:
     """A record, encoded at once, so that its owner may change it while it waits."""
 
-    __slots__ = ("data", "fault", "ids", "omitted", "rollout_id")
+    __slots__ = ("data", "fault", "ids", "omitted", "rollout_id", "settings")
 
     def __init__(self, record: Any, compressor: Compressor) -> None:
         self.fault: str | None = None
         self.omitted: Omitted | None = None
+        self.settings: dict[str, Any] | None = None  # the answer to a begin
         given = record if type(record) is dict else _as_dict(record)
         if given is None:
             given, self.fault = (
@@ -178,6 +179,8 @@ class Pusher:
         """Returns what must be sent again."""
         report.accepted += reply["accepted"]
         report.duplicates += reply["duplicates"]
+        for settings in reply.get("settings", ()):
+            request[settings.pop("index")][1].settings = settings
         baseless = []
         for fields in reply["rejected"]:
             rejection, (index, outgoing) = Rejection(**fields), request[fields["index"]]

@@ -40,6 +40,8 @@ class Head:
     touched: float = 0.0  # when a record last arrived, to within `TOUCH_SECONDS`
     sealed_keys: list[str] = field(default_factory=list)  # of the metadata that seals added
     is_stale: bool = False  # it is sealed, and the verdict here and in its public record has yet to catch up
+    settings: dict[str, Any] = field(default_factory=dict)  # its own, over the run's
+    spent: list[int] | None = None  # calls and tokens; counted only once a ceiling has applied
 
     @classmethod
     def read(cls, stored: bytes) -> "Head":

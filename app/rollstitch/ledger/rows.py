@@ -36,7 +36,7 @@ class Layout:
 HEAD = Layout(
     *("attempt", "opened", "state", "facts", "snapshot_id", "version", "sealed_at", "retired_at"),
     *("mode", "require", "excluded", "mask_codes", "metrics", "late_reasons", "damaged"),
-    *("ending", "touched", "sealed_keys", "is_stale"),  # since format 2
+    *("ending", "touched", "sealed_keys", "is_stale", "settings", "spent"),  # since format 2
 )
 METRICS = Layout(
     *("n_calls", "roots", "chains", "quarantined_calls", "empty_generation_calls", "side_calls"),
@@ -62,6 +62,8 @@ CALL = Layout(
 )
 BREAK = Layout("model_call_id", "nearest_call_id", "position", "region", "expected", "found", "before", "cause")
 REFUSAL = Layout("model_call_id", "code", "detail")
+
+SETTING = Layout("value")  # of a run, stored under its name
 
 
 class Corrupt(Exception):

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 Ending = Literal["completed", "truncated", "aborted"]
+AT_CEILING = "limit"  # of the cancel of a call that a rollout's ceiling turned away
 CUT_SHORT: dict[str | None, Ending] = {
-    **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "limit", "repetition"), "truncated"),
+    **dict.fromkeys(("length", "max_tokens", "max_output_tokens", AT_CEILING, "repetition"), "truncated"),
     **dict.fromkeys(("abort", "aborted", "server_interrupted", "error", "content_filter"), "aborted"),
 }
 

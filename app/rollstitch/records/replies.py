@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from rollstitch.records.endings import Ending
 from rollstitch.records.requests import Mode, State
+from rollstitch.records.settings import CallSettings
 from rollstitch.records.trajectory import Break, CallOutcome, MaskReason, Metrics, Trajectory
 
 Reply = TypeVar("Reply")
@@ -55,6 +56,13 @@ class IngestReport:
     accepted: int = 0
     duplicates: int = 0
     rejected: list[Rejection] = field(default_factory=list)
+
+
+@dataclass
+class BeginReport(IngestReport):
+    """In its place, where any setting applies to a ``begin`` among the records."""
+
+    settings: list[CallSettings] = field(default_factory=list)
 
 
 @dataclass

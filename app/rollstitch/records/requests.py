@@ -7,6 +7,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator, wit
 from typing_extensions import TypedDict
 
 from rollstitch.records.fields import FEW_FIELDS, STRICT, Id, JsonObject, Label, Listed, Natural, StrictModel
+from rollstitch.records.settings import RolloutSettings
 from rollstitch.wire import arrays
 
 Mode = Literal["single", "terminal", "forest", "per_request"]
@@ -111,7 +112,7 @@ class BatchRequest(Sealing):
         return self
 
 
-class Opening(Labels):
+class Opening(Labels, RolloutSettings):
     rollout_id: Id
     attempt: Natural | Literal["next"] = 0
 

@@ -26,3 +26,4 @@ class Sampling(TypedDict, total=False):
 # The value at which each setting leaves the distribution alone.
 NO_TRUNCATION = {"top_p": 1.0, "top_k": 0, "min_p": 0.0}
 NO_PENALTY = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+LEAST_TEMPERATURE = 0.01  # vLLM raises a lower one to it, unless it is 0

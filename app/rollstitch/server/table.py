@@ -4,9 +4,11 @@ from importlib import import_module
 
 from rollstitch.features import FEATURES
 from rollstitch.server.http.routing import Route
-from rollstitch.server.routes import completions, health, page, pushes, rollouts, seals
+from rollstitch.server.routes import completions, health, page, pushes, rollouts, seals, settings
 
-CORE_ROUTES = [*pushes.routes, *seals.routes, *rollouts.routes, *completions.routes, *page.routes, *health.routes]
+CORE_ROUTES = [
+    route for each in (pushes, seals, rollouts, completions, settings, page, health) for route in each.routes
+]
 
 
 def routes_of(feature: str) -> list[Route]:

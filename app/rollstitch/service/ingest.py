@@ -12,7 +12,9 @@ from rollstitch.ledger.arrival import PIECE_BYTES, Admissible, Arrival
 from rollstitch.ledger.ledger import Need, need_to_admit
 from rollstitch.ledger.log import Note
 from rollstitch.records.capture import BadRecord, Event
-from rollstitch.records.replies import IngestReport, Rejection
+from rollstitch.records.replies import BeginReport, IngestReport, Rejection
+from rollstitch.records.settings import CallSettings, RunSettings
+from rollstitch.service.holding import admit_under, settings_of
 from rollstitch.service.limits import Limits
 from rollstitch.service.rollout import Rollout
 from rollstitch.service.seal import report_masks, republish
@@ -20,10 +22,17 @@ from rollstitch.service.service import Service
 from rollstitch.service.writer import Operation
 from rollstitch.store.protocol import Key
 
-Outcome = bool | RollstitchError  # True if the record is new, False if it changes nothing, or why it is refused
 _RECORDS_AT_ONCE = 256  # so that one large push does not make a long round
 _MASKS = {"lost": "call_lost", "conflict": "conflicting_capture"}
 logger = logging.getLogger(__name__)
+
+
+class Begun(NamedTuple):
+    is_new: bool
+    settings: CallSettings
+
+
+Outcome = bool | Begun | RollstitchError  # True if the record is new, False if it changes nothing, or why it is refused
 
 
 class Admitted(NamedTuple):
@@ -36,6 +45,7 @@ class Admitted(NamedTuple):
 class Admit(Operation[Admitted]):
     records: list[Admissible]
     limits: Limits
+    settings: RunSettings
     epoch: int = 0  # of the log that holds their pieces, if they have any
     mostly_writes = True
 
@@ -69,7 +79,13 @@ class Admit(Operation[Admitted]):
                     raise Invalid(record.code, record.detail)
                 head.check_attempt(record.attempt)
             self.limits.require_room(rollout.ledger, record)
-            return rollout.ledger.admit(record)
+            if not (self.settings.model_fields_set or head.settings or head.spent):
+                return rollout.ledger.admit(record)
+            settings = self.settings.with_own(head.settings)
+            is_new = admit_under(settings, rollout, record)
+            if isinstance(record, Event) and record.kind == "begin":
+                return Begun(is_new, settings_of(record.model_call_id or "", settings, rollout))
+            return is_new
         except RollstitchError as refusal:
             return refusal.with_traceback(None)
 
@@ -98,7 +114,12 @@ class Ingest:
     def __init__(self, service: Service, run: str, report: IngestReport | None = None) -> None:
         self._service, self._run = service, run
         self._count = 0
-        self.report = report or IngestReport()
+        self._report = report or IngestReport()
+        self._begun: list[CallSettings] = []
+
+    @property
+    def report(self) -> IngestReport:
+        return BeginReport(**vars(self._report), settings=self._begun) if self._begun else self._report
 
     async def store(self, records: Sequence[Admissible]) -> None:
         """Returns once they are durable, or refused."""
@@ -124,8 +145,9 @@ class Ingest:
         for place, record in enumerate(records):
             if record.rollout_id is not None:
                 places.setdefault(record.rollout_id, []).append(place)
+        limits, settings = self._service.limits, await self._service.settings.of(self._run)
         admits = [
-            Admit(Key(self._run, rollout_id), [records[place] for place in own], self._service.limits, epoch)
+            Admit(Key(self._run, rollout_id), [records[place] for place in own], limits, settings, epoch)
             for rollout_id, own in places.items()
         ]
         outcomes: dict[int, Outcome] = {}
@@ -141,15 +163,18 @@ class Ingest:
         tally, tokens, meters = Counter[tuple[bool, str]](), 0, self._service.meters
         for place, record in enumerate(records):
             outcome = Invalid(record.code, record.detail) if isinstance(record, BadRecord) else outcomes[place]
+            if isinstance(outcome, Begun):
+                outcome, settings = outcome
+                self._begun.append(replace(settings, index=self._count + place))
             if isinstance(outcome, RollstitchError):
                 self._reject(self._count + place, record, outcome)
                 name = outcome.code
             elif outcome:
-                self.report.accepted += 1
+                self._report.accepted += 1
                 tokens += record.generated if isinstance(record, Arrival) else 0
                 name = "accepted"
             else:
-                self.report.duplicates += 1
+                self._report.duplicates += 1
                 name = "duplicate"
             tally[type(record) is Event, name] += 1
         self._count += len(records)
@@ -160,9 +185,9 @@ class Ingest:
     def _reject(self, index: int, record: Admissible, error: RollstitchError) -> None:
         status = 422 if isinstance(error, Invalid) else 409
         rejection = Rejection(index, record.rollout_id, record.model_call_id, error.code, status, error.detail)
-        if not self.report.rejected and error.code != "base_unknown":
+        if not self._report.rejected and error.code != "base_unknown":
             logger.info("refused a record", extra={"run": self._run, "code": error.code, "detail": rejection.detail})
-        self.report.rejected.append(rejection)
+        self._report.rejected.append(rejection)
 
 
 def _batches(records: Sequence[Admissible]) -> Iterator[list[Admissible]]:

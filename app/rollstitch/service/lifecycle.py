@@ -13,6 +13,7 @@ from rollstitch.ledger.head import overridden
 from rollstitch.ledger.ledger import NO_LOG, WHOLE_LOG, Ledger, Need
 from rollstitch.records.replies import Opened
 from rollstitch.records.requests import Opening, Retirement, Selection, stated_facts
+from rollstitch.records.settings import RolloutSettings
 from rollstitch.service.queries import pages, scan_for
 from rollstitch.service.rollout import Rollout
 from rollstitch.service.service import Service, in_worker
@@ -38,11 +39,16 @@ class Open(Operation[Opened]):
             attempt = head.attempt + 1 if head else 0
         if attempt > LARGEST_ID:
             raise Conflict("wrong_attempt", "the rollout has no next attempt; delete it, and open it again")
+        own = self.opening.model_dump(include=set(RolloutSettings.model_fields), exclude_none=True)
+        settings = head.settings | own if head else own
         if head is None or attempt > head.attempt:
             labels = overridden(head.lasting_labels(), labels) if head else labels
             head = rollout.start(attempt)
         head.check_attempt(attempt)
         rollout.add_facts(head.facts_with(labels))
+        if settings != head.settings and head.state == "open":
+            head.settings = settings
+            rollout.save_head()
         return Opened(self.key.rollout_id, head.attempt, head.state)
 
 

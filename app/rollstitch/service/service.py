@@ -11,6 +11,7 @@ from anyio import CapacityLimiter
 from rollstitch.service.budget import Budget, Share
 from rollstitch.service.delivery import Judge
 from rollstitch.service.meters import Meters
+from rollstitch.service.settings import StoredSettings
 from rollstitch.service.watching import Watchers
 from rollstitch.service.writer import Writer
 from rollstitch.store.protocol import Store
@@ -25,6 +26,7 @@ class Service:
         self.store, self.judge, self.limits = store, judge, judge.limits
         self.watchers = Watchers(store)
         self.writer = Writer(store, cache_bytes, self.watchers.wake)
+        self.settings = StoredSettings(store)
         self.budget = Budget(buffer_bytes)
         # Apart, so that no kind of work can keep another waiting.
         self.decoders, self.workers = CapacityLimiter(workers), CapacityLimiter(workers)

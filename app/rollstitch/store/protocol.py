@@ -133,6 +133,11 @@ class Store(Protocol):
     def runs(self) -> dict[str, int]:
         """How many rollouts each run has."""
 
+    def settings(self, run: str) -> dict[str, bytes]: ...
+
+    def configure(self, run: str, settings: Mapping[str, bytes | None]) -> None:
+        """Sets these at once, durably, and keeps the others. None removes one."""
+
     def totals(self, run: str) -> dict[str, int]:
         """The counters that are not 0."""
 

@@ -21,6 +21,7 @@ class Api:
     """
 
     chunk_object = "text_completion"
+    max_tokens_is_ceiling = False  # and gives way to the context
     only_counts = False  # the tokens of a prompt, so that nothing is generated or recorded
 
     def __init__(self, path: str) -> None:

@@ -13,6 +13,7 @@ from rollstitch.capture.fields import Json
 class Engine(ABC):
     dialects: ClassVar[Mapping[str, type[Dialect]]]  # by path
     other_generating_paths: ClassVar[tuple[str, ...]]  # these give no exact tokens
+    count_path: ClassVar[str]  # takes a chat of any length, and gives its `count`
     streams_live: ClassVar[bool]  # its chats, by default
     render_path: ClassVar[str]  # takes a chat, and gives the ids of its prompt
     rendered_ids: ClassVar[str]  # the field that holds them

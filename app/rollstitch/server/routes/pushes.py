@@ -5,7 +5,7 @@ from contextlib import aclosing
 from rollstitch.asgi import body_pieces
 from rollstitch.errors import error_for
 from rollstitch.records.capture import Capture, Event
-from rollstitch.records.replies import IngestReport
+from rollstitch.records.replies import BeginReport, IngestReport
 from rollstitch.server.http.access import PUSH
 from rollstitch.server.http.exchange import Exchange
 from rollstitch.server.http.negotiation import STREAMS, body_type
@@ -18,13 +18,13 @@ routes = RouteTable()
 RECORDS = Capture | Event | list[Capture | Event]
 
 
-@routes.add("POST", "/v1/captures", PUSH, body=RECORDS, takes=STREAMS, reply=IngestReport)
+@routes.add("POST", "/v1/captures", PUSH, body=RECORDS, takes=STREAMS, reply=BeginReport)
 async def push(exchange: Exchange) -> None:
     """Stores one record, a list or a stream, of any rollouts, and replies once they are durable."""
     await _ingest(exchange, None)
 
 
-@routes.add("POST", "/v1/rollouts/{rollout_id}/captures", PUSH, body=RECORDS, takes=STREAMS, reply=IngestReport)
+@routes.add("POST", "/v1/rollouts/{rollout_id}/captures", PUSH, body=RECORDS, takes=STREAMS, reply=BeginReport)
 async def push_to_rollout(exchange: Exchange) -> None:
     """Stores one record, a list or a stream, of this rollout, and replies once they are durable."""
     await _ingest(exchange, exchange.key.rollout_id)

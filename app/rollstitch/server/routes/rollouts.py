@@ -7,6 +7,7 @@ from rollstitch.errors import Invalid, TooLarge
 from rollstitch.records.capture import Capture, Event
 from rollstitch.records.replies import Deleted, Opened, PublicRecord, Retired, RolloutPage, Runs
 from rollstitch.records.requests import LARGEST_BATCH, CaptureQuery, Listing, Opening, RetireRequest
+from rollstitch.records.settings import RunSettings
 from rollstitch.records.validation import validated
 from rollstitch.server.http.access import PUSH, READ, TRAIN
 from rollstitch.server.http.exchange import Exchange
@@ -110,5 +111,8 @@ async def get_runs(exchange: Exchange) -> None:
 
 @routes.add("DELETE", "/v1/runs/{name}", TRAIN, reply=Deleted)
 async def delete_run(exchange: Exchange) -> None:
-    """Forgets every rollout of the run."""
-    exchange.reply(Deleted(await lifecycle.delete_run(exchange.service, exchange.path_id("name"))))
+    """Forgets every rollout of the run, and its settings."""
+    service, run = exchange.service, exchange.path_id("name")
+    deleted = await lifecycle.delete_run(service, run)
+    await service.settings.change(run, dict.fromkeys(RunSettings.model_fields))
+    exchange.reply(Deleted(deleted))

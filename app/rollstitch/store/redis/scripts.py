@@ -169,6 +169,15 @@ if #changed > 0 then
 end
 """)
 
+# KEYS: a run's settings. ARGV: the names and values to set, with an empty value to remove one. Replies with them all.
+SETTINGS = _stamped("""
+for at = 1, #ARGV - 2, 2 do
+    if ARGV[at + 1] == '' then redis.call('HDEL', KEYS[1], ARGV[at])
+    else redis.call('HSET', KEYS[1], ARGV[at], ARGV[at + 1]) end
+end
+replies[1] = redis.call('HGETALL', KEYS[1])
+""")
+
 # KEYS: table, index. ARGV: from, to, "REV" or "", how many to look at, how many to find, "r" for records, then labels.
 # Replies with the time of the last one looked at, if there may be more, and then four values for each one found.
 SCAN = """

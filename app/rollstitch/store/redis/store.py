@@ -205,6 +205,13 @@ class RedisStore:
             counts[run] += count
         return dict(+counts)
 
+    def settings(self, run: str) -> dict[str, bytes]:
+        (fields,) = self._run_for_each(scripts.SETTINGS, [_settings_part(run, {})])
+        return {name.decode(): value for name, value in zip(fields[::2], fields[1::2], strict=True)}
+
+    def configure(self, run: str, settings: Mapping[str, bytes | None]) -> None:
+        self._run_for_each(scripts.SETTINGS, [_settings_part(run, settings)])
+
     def totals(self, run: str) -> dict[str, int]:
         return _summed(self._on_every_shard(lambda prefix: ["EVAL", scripts.FIELDS, 1, f"{prefix}totals:{run}"]))
 
@@ -229,6 +236,11 @@ class RedisStore:
 def _log_part(key: Key, epoch: int, values: Sequence[int | str], number: int = 0) -> _Part:
     prefix = _prefix_of(key)
     return _Part(prefix, _table_and_log(prefix, key), [key.rollout_id, epoch, number, msgpack.packb(list(values))])
+
+
+def _settings_part(run: str, settings: Mapping[str, bytes | None]) -> _Part:
+    prefix = _prefix_of(Key(run, ""))
+    return _Part(prefix, [f"{prefix}settings:{run}"], [part or b"" for pair in settings.items() for part in pair])
 
 
 def _stored(state: bytes, head: bytes | None, indexed: bytes | None, *entries: bytes) -> Stored:

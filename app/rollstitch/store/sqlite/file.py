@@ -17,7 +17,7 @@ from rollstitch.store.protocol import FORMAT_VERSION, StoreFull, StoreReplaced, 
 
 FILE_NAME = "rollstitch.sqlite3"
 _FORMAT_1 = (
-    "CREATE TABLE meta (name TEXT PRIMARY KEY, value)",
+    "CREATE TABLE meta (name TEXT PRIMARY KEY, value)",  # a run's settings too, as RUN/NAME
     """CREATE TABLE rollouts (
         epoch INTEGER PRIMARY KEY, run TEXT NOT NULL, rollout_id TEXT NOT NULL, revision INTEGER NOT NULL,
         length INTEGER NOT NULL, opened INTEGER NOT NULL, labels TEXT NOT NULL, head BLOB NOT NULL,

@@ -151,6 +151,19 @@ class SqliteStore:
         with self._file.reader() as db:
             return dict(db.execute("SELECT run, count(*) FROM rollouts GROUP BY run"))
 
+    def settings(self, run: str) -> dict[str, bytes]:
+        with self._file.reader() as db:
+            found = db.execute("SELECT name, value FROM meta WHERE name > ? AND name < ?", (f"{run}/", f"{run}0"))
+            return {name.partition("/")[2]: value for name, value in found}
+
+    def configure(self, run: str, settings: Mapping[str, bytes | None]) -> None:
+        with self._file.transaction() as db:
+            for name, value in settings.items():
+                if value is None:
+                    db.execute("DELETE FROM meta WHERE name = ?", [f"{run}/{name}"])
+                else:
+                    db.execute("REPLACE INTO meta VALUES (?, ?)", (f"{run}/{name}", value))
+
     def totals(self, run: str) -> dict[str, int]:
         with self._file.reader() as db:
             return dict(db.execute("SELECT name, amount FROM counters WHERE minute = 0 AND run = ? AND amount", [run]))

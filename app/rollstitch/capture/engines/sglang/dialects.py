@@ -120,6 +120,7 @@ class SglangChat(Dialect):
 class SglangGenerate(Dialect):
     probe: ClassVar[Json] = {"input_ids": PROBE_IDS, "sampling_params": {"max_new_tokens": 1}}
     nests_sampling = True
+    limit_name = "max_new_tokens"
 
     def __init__(self, request: Json, wanted: Wanted) -> None:
         self.asked = asked = validated(_GenerateAsked, request)

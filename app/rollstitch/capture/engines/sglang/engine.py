@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from rollstitch.capture.asking import context_in
 from rollstitch.capture.engines.dialect import CHAT, Dialect
 from rollstitch.capture.engines.engine import Engine
 from rollstitch.capture.engines.grammar import GRAMMAR_FIELDS
@@ -17,6 +18,7 @@ _CONSTRAINING_PARSERS = ("glm47", "flint", "kimi_k3", "inkling", "inkling2", "er
 class Sglang(Engine):
     dialects: ClassVar[dict[str, type[Dialect]]] = {CHAT: SglangChat, "/generate": SglangGenerate}
     other_generating_paths = ("/v1/completions", "/vertex_generate", "/api/chat", "/api/generate")
+    count_path = "/v1/tokenize"
     streams_live = False  # its chat streams can drop logprobs, and send their ids only at the end
     render_path, rendered_ids, renders_last_reply = "/v1/tokenize", "tokens", False
 
@@ -35,3 +37,5 @@ class Sglang(Engine):
             profile.adds_grammar = True
         elif "tool_call_parser" in info and tools.is_offered and not tools.is_binding:
             profile.adds_grammar = info["tool_call_parser"] in _CONSTRAINING_PARSERS
+        if prober.kind.path == CHAT and (models := await prober.ask("/v1/models")):
+            profile.context = context_in(models)

@@ -26,6 +26,7 @@ class Vllm(Engine):
         _GENERATE: VllmGenerate,
     }
     other_generating_paths = ("/v1/messages", "/v1/responses", f"{CHAT}/batch", "/cohere/v2/chat", "/invocations")
+    count_path = "/tokenize"
     streams_live = True
     render_path, rendered_ids, renders_last_reply = f"{CHAT}/render", "token_ids", True
 

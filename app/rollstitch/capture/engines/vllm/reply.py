@@ -12,12 +12,11 @@ from rollstitch.capture.engines.media import placeholders_in
 from rollstitch.capture.engines.reply import Choice, Cures, Reply
 from rollstitch.capture.engines.sampling import sampling_in, those_set
 from rollstitch.capture.fields import Json
-from rollstitch.records.sampling import NO_TRUNCATION
+from rollstitch.records.sampling import LEAST_TEMPERATURE, NO_TRUNCATION
 from rollstitch.wire.arrays import Array
 
 _IDS = "set return_token_ids: true"
 _LOGITS = "start vLLM with --logprobs-mode raw_logprobs or processed_logprobs"
-_LEAST_TEMPERATURE = 0.01  # a lower one is raised to it, unless it is 0
 _SHAPING = ("min_tokens", "bad_words", "watermarking")
 # vllm_xargs are the arguments of a server's custom logits processors.
 _FORCING = (
@@ -85,8 +84,8 @@ class VllmReply(Reply):
         stated = sampling_in(parameters, those_set(parameters, *_SHAPING), forced_by)
         if stated.get("temperature") == 0:
             stated |= NO_TRUNCATION
-        elif 0 < stated.get("temperature", 1) < _LEAST_TEMPERATURE:
-            stated["temperature"] = _LEAST_TEMPERATURE
+        elif 0 < stated.get("temperature", 1) < LEAST_TEMPERATURE:
+            stated["temperature"] = LEAST_TEMPERATURE
         return stated
 
     def takes_model_defaults(self) -> bool:
