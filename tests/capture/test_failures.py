@@ -142,8 +142,7 @@ async def test_bad_requests_are_refused_before_anything_is_recorded(front, rollo
     chat = f"{rollout_url}/v1/chat/completions"
     zipped = {"content-encoding": "gzip"}
     for url, options, status, words in [
-        (f"{rollout_url}/v1/messages", {"body": CHAT}, 501, "call /v1/chat/completions"),
-        (f"{rollout_url}/v1/responses/", {"body": CHAT}, 501, "call /v1/chat/completions"),
+        (f"{rollout_url}/cohere/v2/chat/", {"body": CHAT}, 501, "call /v1/chat/completions"),
         (f"{rollout_url}/v1/completions", {"body": {"echo": True}}, 400, "remove echo"),
         (f"{rollout_url}/attempts/-1/v1/chat/completions", {"body": CHAT}, 400, "attempt is '-1'"),
         (f"{front}/rollouts/a%20b/v1/chat/completions", {"body": CHAT}, 400, "rollout id is 'a b'"),

@@ -34,8 +34,8 @@ class Api:
     def mark(self, captures: list[Json], choices: list[Choice]) -> None:
         """Adds to the captures of a whole reply, before they are stored and the agent gets its end."""
 
-    def engine_error(self, status: int, body: bytes, is_overflow: bool) -> tuple[int, Json] | None:
-        """For a reply that is not a 200, or cannot be read. None passes it on as it is."""
+    def engine_error(self, status: int, body: bytes, is_overflow: bool) -> tuple[int, Json] | bytes | None:
+        """For a reply that is not a 200, or cannot be read. Bytes are a whole stream, and None passes it on as it is."""
         return None
 
     def reply(self, reply: Any) -> bytes:

@@ -1,10 +1,144 @@
-"""What an API keeps from one call of a rollout to the next. It is stored on the captures, so any replica has it."""
+"""The stored responses of each rollout, for ``previous_response_id``. This is only a cache of the service's captures.
 
+A capture has its reply in ``output_items``. The first of them also gets the call's input, less what an earlier call
+had. Unlike metadata, they are no part of the public record, and are freed with the tokens.
+"""
+
+import asyncio
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 
+import orjson
+from cachetools import LRUCache
+from xxhash import xxh3_128
+
+from rollstitch.capture.address import Address
+from rollstitch.capture.fields import Json, omitting
 from rollstitch.client.asynchronous import AsyncClient
+from rollstitch.errors import Invalid, RollstitchError, shown
+from rollstitch.records.capture import Capture
+
+KEY = "stored_input"
+_REPLY_ITEMS = ("reasoning", "function_call", "custom_tool_call")
+_CACHED_BYTES = 128 * 2**20
+_ENTRY_BYTES = 1024  # beside its text
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    digest: str  # of the previous response's id and the whole input
+    base: str | None  # the digest of the input that this one extends
+    previous_response_id: str | None
+    items: str  # JSON, of those after the base
+
+
+@dataclass(slots=True)
+class _Rollout:
+    inputs: dict[str, Input] = field(default_factory=dict)  # by digest
+    responses: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # its input's digest, and its output
+    size: int = _ENTRY_BYTES
+    cursor: str | None = None
+    reading: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def add(self, response_id: str, given: Input, output: list[Json]) -> None:
+        if given.digest not in self.inputs:
+            self.inputs[given.digest] = given
+            self.size += len(given.items)
+        if response_id not in self.responses:
+            self.responses[response_id] = given.digest, (text := orjson.dumps(output))
+            self.size += len(text) + _ENTRY_BYTES
+
+    def through(self, response_id: str | None) -> list[Json]:
+        """Raises `KeyError` if any link is missing."""
+        pieces: list[str | bytes] = []  # newest first
+        inputs = dict(self.inputs)  # each is taken once, as a pushed capture could make a cycle
+        while response_id is not None:
+            digest, output = self.responses[response_id]
+            pieces += [output, (given := inputs.pop(digest)).items]
+            while given.base is not None:
+                pieces.append((given := inputs.pop(given.base)).items)
+            response_id = given.previous_response_id
+        return [item for piece in reversed(pieces) for item in orjson.loads(piece)]
 
 
 class History:
     def __init__(self, client_of: Callable[[str], AsyncClient]) -> None:
         self._client_of = client_of  # a run
+        self._rollouts: LRUCache[tuple[str, str, int], _Rollout] = LRUCache(
+            _CACHED_BYTES, getsizeof=lambda rollout: min(rollout.size, _CACHED_BYTES)
+        )
+
+    async def through(self, address: Address, response_id: str) -> list[Json]:
+        """The items of the conversation, up to the end of that response."""
+        rollout = self._rollout(address)
+        with suppress(KeyError):
+            return rollout.through(response_id)
+        await self._catch_up(address, rollout)
+        with suppress(KeyError):
+            return rollout.through(response_id)
+        detail = f"previous_response_id {shown(response_id)} is no stored response of this rollout"
+        raise Invalid("previous_response_not_found", f"{detail}; leave store on, or send the whole history as input")
+
+    async def output_of(self, address: Address, response_id: str) -> list[Json]:
+        """Empty if there is no such response."""
+        rollout = self._rollout(address)
+        if response_id not in rollout.responses:
+            await self._catch_up(address, rollout)
+        return list(orjson.loads(rollout.responses[response_id][1])) if response_id in rollout.responses else []
+
+    async def input_of(self, address: Address, previous_response_id: str | None, items: list[Json]) -> Input:
+        """As it is to be stored. An agent that sends its whole history has sent all before the last reply already."""
+        try:
+            *earlier, (digest, _) = _prefixes(previous_response_id, items)
+        except orjson.JSONEncodeError as error:
+            raise Invalid("malformed_body", f"input cannot be stored ({error}); nest it less deeply") from None
+        rollout = self._rollout(address)
+        if earlier and earlier[-1][0] not in rollout.inputs:
+            with suppress(RollstitchError):  # the input is then stored whole
+                await self._catch_up(address, rollout)
+        base, length = next((each for each in reversed(earlier) if each[0] in rollout.inputs), (None, 0))
+        return Input(digest, base, previous_response_id, orjson.dumps(items[length:]).decode())
+
+    def keep(self, address: Address, capture: Json, given: Input) -> None:
+        if response_id := capture.get("response_id"):
+            rollout, output = self._rollout(address), capture["output_items"]
+            rollout.add(response_id, given, output)
+            output[0][KEY] = asdict(given)
+            self._rollouts[_key(address)] = rollout  # for its new size
+
+    def _rollout(self, address: Address) -> _Rollout:
+        return self._rollouts.get(_key(address)) or self._rollouts.setdefault(_key(address), _Rollout())
+
+    async def _catch_up(self, address: Address, rollout: _Rollout) -> None:
+        async with rollout.reading:
+            try:
+                client = self._client_of(address.run)
+                page = await client.captures(address.rollout_id, after=rollout.cursor, prompts="as_sent")
+            except RollstitchError as error:
+                if error.code not in ("rollout_not_found", "rollout_retired"):
+                    raise
+                return
+            for record in page.records:
+                if isinstance(record, Capture) and record.attempt == address.attempt and record.response_id:
+                    first, *others = record.output_items or [{}]
+                    with suppress(KeyError, TypeError):  # it was not stored, or not by this layer
+                        rollout.add(record.response_id, Input(**first[KEY]), [omitting(first, KEY), *others])
+            rollout.cursor = page.cursor
+        self._rollouts[_key(address)] = rollout
+
+
+def _key(address: Address) -> tuple[str, str, int]:
+    return address.run, address.rollout_id, address.attempt
+
+
+def _prefixes(previous_response_id: str | None, items: list[Json]) -> list[tuple[str, int]]:
+    """The digest and length of the input before each reply that it holds, and then of all of it."""
+    running, prefixes, was_reply = xxh3_128(orjson.dumps(previous_response_id)), [], True
+    for at, item in enumerate(items):
+        is_reply = item.get("role") == "assistant" or item.get("type") in _REPLY_ITEMS
+        if is_reply and not was_reply:
+            prefixes.append((running.hexdigest(), at))
+        running.update(orjson.dumps(item))
+        was_reply = is_reply
+    return [*prefixes, (running.hexdigest(), len(items))]

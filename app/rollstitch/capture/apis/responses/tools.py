@@ -1,0 +1,63 @@
+"""OpenAI's tools. A namespace becomes a prefix of its tools' names, and a free-form tool a function of a string."""
+
+from typing import Any
+
+import orjson
+
+from rollstitch.capture.apis.translation.refusals import string, untranslatable
+from rollstitch.capture.apis.translation.tools import Origin, Toolbox, function_name, schema
+from rollstitch.capture.fields import Json
+from rollstitch.errors import shown
+
+_HOSTED = (
+    *("web_search", "file_search", "code_interpreter", "image_generation", "mcp"),
+    *("tool_search", "programmatic_tool_calling"),
+)
+_INPUT = "input"
+
+
+def add_tool(tools: Toolbox, tool: Json, namespace: str | None = None, preface: str | None = None) -> None:
+    kind = tool["type"]
+    description = "\n\n".join(filter(None, (preface, tool.get("description"))))
+    if kind == "function":
+        tools.add(Origin(tool["name"], namespace), description, tool.get("parameters"), tool.get("strict"))
+    elif kind == "custom":
+        tools.add(Origin(tool["name"], namespace, is_free_form=True), description, _free_form(tool.get("format")))
+    elif kind == "namespace" and namespace is None:
+        for at, member in enumerate(tool["tools"]):
+            add_tool(tools, member, string(tool["name"]), None if at else description)
+    elif tool.get("execution") == "client" or not tools.leave_out(kind, _HOSTED):
+        raise untranslatable(f"a tool of type {shown(kind)}", "give it as a function or a custom tool")
+
+
+def choose(tools: Toolbox, choice: Any) -> None:
+    if isinstance(choice, str):
+        tools.choose(choice)
+    elif choice["type"] == "allowed_tools":
+        tools.keep_only({name_in(tool) for tool in choice["tools"] if "name" in tool})
+        tools.choose(choice["mode"])
+    else:
+        tools.force(name_in(choice) if choice["type"] in ("function", "custom") else choice["type"])
+
+
+def name_in(holder: Json) -> str:
+    return function_name(holder["name"], holder.get("namespace"))
+
+
+def arguments_of(free_form_input: str) -> str:
+    return orjson.dumps({_INPUT: string(free_form_input)}).decode()
+
+
+def input_in(arguments: str) -> str:
+    """Where the model wrote no such object, the tool gets what it did write."""
+    try:
+        return string(orjson.loads(arguments)[_INPUT])
+    except (ValueError, TypeError, KeyError):
+        return arguments
+
+
+def _free_form(form: Json | None) -> Json:
+    description = "The tool's whole input, as plain text."
+    if form and form["type"] == "grammar":
+        description += f" It must match this {form['syntax']} grammar:\n{form['definition']}"
+    return schema({_INPUT: {"type": "string", "description": description}})

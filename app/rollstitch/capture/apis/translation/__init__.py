@@ -1,0 +1,1 @@
+"""What the APIs that are translated to a chat have in common."""
