@@ -35,7 +35,7 @@ class Api:
         """Adds to the captures of a whole reply, before they are stored and the agent gets its end."""
 
     def engine_error(self, status: int, body: bytes, is_overflow: bool) -> tuple[int, Json] | bytes | None:
-        """For a reply that is not a 200, or cannot be read. Bytes are a whole stream, and None passes it on as it is."""
+        """For a reply that is not a 200, or cannot be read. Bytes are a whole stream; None passes it on as it is."""
         return None
 
     def reply(self, reply: Any) -> bytes:
