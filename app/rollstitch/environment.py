@@ -5,6 +5,7 @@ from typing import Any
 from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 # For a Service or a link named rollstitch, Kubernetes and Docker set ROLLSTITCH_PORT to tcp://ADDRESS:PORT.
+# One named rollstitch-proxy does the same to ROLLSTITCH_PROXY_PORT.
 _LINK_SCHEMES = ("tcp://", "udp://", "sctp://")
 
 
@@ -26,6 +27,7 @@ class EnvironmentSettings(BaseSettings):
 class _WithoutLinks(EnvSettingsSource):
     def __call__(self) -> dict[str, Any]:
         values = super().__call__()
-        if values.get("port", "").startswith(_LINK_SCHEMES):
-            del values["port"]
+        for name in ("port", "proxy_port"):
+            if values.get(name, "").startswith(_LINK_SCHEMES):
+                del values[name]
         return values

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from rollstitch.capture.middleware import CaptureMiddleware
@@ -8,6 +10,14 @@ from tests.capture.support import ProxyProcess, agent_at, listen, proxy_of, serv
 @pytest.fixture
 async def engine():
     return FakeVllm()
+
+
+@pytest.fixture
+def closed_port():
+    """It refuses connections until it is served."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield bound
 
 
 @pytest.fixture(scope="package")

@@ -52,12 +52,17 @@ class FakeVllm:
         response = await self._answer(Request(scope, receive))
         await response(scope, receive, send)
 
+    async def health(self):
+        return Response()
+
     async def _answer(self, request):
         if (
             request.url.path.startswith(("/v1", "/inference"))
             and request.headers.get("authorization") != f"Bearer {KEY}"
         ):
             return JSONResponse({"error": "Unauthorized"}, 401)
+        if request.url.path == "/health":
+            return await self.health()
         if "x-rollstitch-probe" in request.headers:
             return await self.sampler.answer(request)
         if request.method == "GET":

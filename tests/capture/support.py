@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, nullcontext
 import httpx
 import uvicorn
 from openai import AsyncOpenAI
+from prometheus_client.parser import text_string_to_metric_families
 
 from rollstitch.capture.middleware import CaptureMiddleware
 from rollstitch.capture.proxy import create_proxy
@@ -69,6 +70,19 @@ class ProxyProcess:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
+
+
+async def until(holds):
+    async with asyncio.timeout(60):
+        while not await holds():  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+
+async def metric(url, name, **labels):
+    """The sum of the samples that have these labels."""
+    families = text_string_to_metric_families((await post(f"{url}/metrics", method="GET")).text)
+    samples = [sample for family in families for sample in family.samples if sample.name == f"rollstitch_{name}"]
+    return sum(sample.value for sample in samples if sample.labels.items() >= labels.items())
 
 
 def agent_at(base_url, **options):

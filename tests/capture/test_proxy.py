@@ -14,13 +14,11 @@ from starlette.routing import Route
 
 from rollstitch.capture.address import Address
 from rollstitch.capture.proxy import upstream_of
-from tests.capture.fake_vllm import KEY, FakeVllm
+from tests.capture.fake_vllm import KEY
 from tests.capture.support import (
     AUTHORIZED,
     CHAT,
-    ProxyProcess,
     dispositions,
-    listen,
     parsed,
     post,
     proxy_of,
@@ -45,7 +43,7 @@ async def test_only_generating_routes_and_models_are_served(proxy, engine):
         ("GET", "/v1/rollouts/r/captures"),
         ("POST", "/rollouts/r/seal"),
         ("POST", "/rollouts/r/v1/rollouts/r/seal"),
-        ("GET", "/metrics"),
+        ("GET", "/rollouts/r/metrics"),
         ("POST", "/rollouts/r/v1/load_lora_adapter"),
         ("POST", "/v1/chat/completions/../../../sleep"),
         ("POST", "/rollouts/r/v1/chat/completions%2F..%2F..%2F..%2Fsleep"),
@@ -81,21 +79,6 @@ async def test_hundreds_of_streams_are_open_at_once(proxy, engine, run, client):
         engine.resume.set()
         await asyncio.gather(*(reply.read() for reply in replies))
     assert not any(trajectory.mask_sample for trajectory in await client.seal_batch(ids))
-
-
-async def test_a_rollout_keeps_to_its_upstream_even_when_that_is_down(server, client, run):
-    listeners = [listen(), listen()]
-    urls = list(map(url_of, listeners))
-    listeners[1].close()
-    homes = {f"r{number}": upstream_of(Address(run, f"r{number}", 0, ""), urls) for number in range(64)}
-    alive, dead = (next(id_ for id_, home in homes.items() if home == url) for url in urls)
-    with listeners[0], ProxyProcess(server, "--upstream", urls[1], "--upstream", f"{urls[0]}/v1/") as proxy:
-        async with serving(FakeVllm(), listeners[0]):
-            for rollout_id, status in [(alive, 200), (alive, 200), (dead, 502), (dead, 502)]:
-                response = await post(f"{client.base_url(proxy.url, rollout_id)}/chat/completions", CHAT)
-                assert response.status_code == status
-    assert (await client.captures(alive)).records[-1].source == urls[0]
-    assert dispositions(await client.seal(dead)) == ["cancelled"] * 2
 
 
 def test_rollouts_spread_evenly_and_only_a_removed_upstreams_move():

@@ -12,7 +12,7 @@ _ATTEMPT = re.compile(r"[0-9]{1,10}")
 
 # Keys that the middleware and the app inside it share through the ASGI scope.
 ADDRESS = "rollstitch.address"
-SOURCE = "rollstitch.source"  # an app that forwards a call names the engine that it chose
+SOURCE = "rollstitch.source"  # the upstream that a request was prepared for, and must go to
 OWN_REQUEST = "rollstitch.own_request"  # the middleware made this request, not an agent
 
 

@@ -21,6 +21,7 @@ from rollstitch.capture.preparing import Prepared, Preparer, Request
 from rollstitch.capture.recorder import Recorder
 from rollstitch.capture.relay import Relay, relay_for
 from rollstitch.capture.settings import CaptureSettings
+from rollstitch.capture.upstream import NotReached, Upstreams
 from rollstitch.errors import Invalid, RollstitchError
 from rollstitch.records.endings import AT_CEILING
 
@@ -33,14 +34,16 @@ class _Exhausted(Invalid):
 
 
 class Call:
-    def __init__(self, settings: CaptureSettings, preparer: Preparer, recorder: Recorder, request: Request) -> None:
+    def __init__(
+        self, settings: CaptureSettings, preparer: Preparer, recorder: Recorder, request: Request, upstreams: Upstreams
+    ) -> None:
         self._settings, self._preparer, self._recorder, self._request = settings, preparer, recorder, request
-        self._api, self._upstream = request.api, request.upstream
+        self._api, self._upstreams, self._upstream = request.api, upstreams, upstreams.of(request.address)
         # Until it has begun. An engine may answer without asking for the body, as for a wrong key.
         self._use(Prepared(preparer.dialect(self._api.engine_path, request.fields), None, Profile(), b""))
         self._relay: Relay | None = None
         self._refusal: RollstitchError | None = None
-        self._was_read = self._has_begun = self._is_complete = self._has_relayed = False
+        self._was_read = self._has_given_body = self._has_begun = self._is_complete = self._has_relayed = False
         self._left_at: float | None = None  # when the agent disconnected
         self._over = asyncio.Event()  # the engine has nobody left to generate for
 
@@ -51,10 +54,11 @@ class Call:
 
     async def run(self, engine: ASGIApp, receive: Receive, send: Send) -> None:
         self._send, self._scope = send, with_json_body(self._request.scope)
+        self._recorder.tally.outcome = "cancelled"  # until it has another
         watcher = asyncio.create_task(self._watch(receive))
         try:
             try:
-                await engine(self._scope, self._to_engine, self._from_engine)
+                await self._reach(engine)
             except asyncio.CancelledError:
                 if self._was_read and self._refusal is None:  # even a begin that is under way will be stored
                     self._recorder.later(self._break_off(_STOPPED, time.time()))
@@ -67,6 +71,13 @@ class Call:
         finally:
             watcher.cancel()
 
+    async def _reach(self, engine: ASGIApp) -> None:
+        while True:
+            try:
+                return await engine(self._scope, self._to_engine, self._from_engine)
+            except NotReached:
+                self._has_given_body = False
+
     async def _watch(self, receive: Receive) -> None:
         await until_disconnect(receive)
         self._left_at = time.time()
@@ -74,10 +85,12 @@ class Call:
 
     async def _to_engine(self) -> Message:
         # `begin` waits for the engine to ask for the body. So one that fails its API-key check records nothing.
-        if not self._was_read:
-            self._was_read = True
+        if not self._has_given_body:
+            self._has_given_body = self._was_read = True
             try:
-                body = await self._begin()
+                if not self._has_begun:
+                    await self._begin()
+                body = await self._prepare()
                 if not self._over.is_set():
                     return {"type": "http.request", "body": body, "more_body": False}
             except RollstitchError as error:
@@ -86,13 +99,21 @@ class Call:
         await self._over.wait()
         return {"type": "http.disconnect"}
 
-    async def _begin(self) -> bytes:
-        """Returns the engine's request."""
-        told = await self._recorder.begin()
-        self._has_begun, is_side_call = True, self._recorder.is_side_call
-        if told.exhausted and not is_side_call:
-            raise _Exhausted("rollout_exhausted", f"{told.exhausted}; stop")
-        self._use(prepared := await self._preparer.prepare(self._request, told, is_side_call))
+    async def _begin(self) -> None:
+        self._told = await self._recorder.begin()
+        self._has_begun = True
+        if self._told.exhausted and not self._recorder.is_side_call:
+            raise _Exhausted("rollout_exhausted", f"{self._told.exhausted}; stop")
+
+    async def _prepare(self) -> bytes:
+        """The engine's request. It rests on one upstream's answers, so it is made anew if that one is found dead."""
+        prepared = None
+        while (upstream := self._upstreams.of(self._request.address)) is not self._upstream or prepared is None:
+            if upstream is not self._upstream:
+                self._upstream.failed()
+            self._upstream, self._scope[SOURCE] = upstream, upstream.url
+            prepared = await self._preparer.prepare(self._request, upstream, self._told, self._recorder.is_side_call)
+        self._use(prepared)
         self._mode = self._profile.logprobs_mode(self._settings.logprobs_mode)
         return prepared.body
 
@@ -119,6 +140,7 @@ class Call:
                 await self._recorder.cancel(self._refusal.detail, time.time(), AT_CEILING)
             else:
                 await self._cancel(self._refusal.detail)
+            self._recorder.tally.outcome = "refused"
             await refuse(self._send, self._api, self._refusal)
         elif self._left_at is not None:
             await self._cancel(_DISCONNECTED)
@@ -130,6 +152,7 @@ class Call:
             if self._left_at is None:
                 await self._relay.release()
             elif is_captured or not self._has_relayed:
+                self._recorder.tally.outcome = "cancelled"
                 await self._recorder.cancel(_DISCONNECTED, self._left_at, self._unreleased_ending)
 
     @property
@@ -174,7 +197,7 @@ class Call:
             attempt=address.attempt,
             side_call=self._recorder.is_side_call or None,
             created_at=at,
-            source=settings.source or self._scope.get(SOURCE) or _own_address(self._scope),
+            source=settings.source or self._upstream.url or _own_address(self._scope),
             logprobs_mode=self._mode,
             sampling={"shaped_by": profile.shaped_by},
             server_adds_grammar=adds_grammar,

@@ -5,10 +5,9 @@
 The app inside sees its own paths, so its API-key check guards a rollout's URL as it does any other.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,11 +21,12 @@ from rollstitch.capture.call import Call
 from rollstitch.capture.engines.coercion import coerced
 from rollstitch.capture.engines.dialect import CHAT
 from rollstitch.capture.engines.served import ENGINES, GENERATING_PATHS
-from rollstitch.capture.fields import omitting
+from rollstitch.capture.fields import Json, omitting
+from rollstitch.capture.meters import metered
 from rollstitch.capture.preparing import Preparer, Request, count_tokens
 from rollstitch.capture.recorder import Clients, Recorder
 from rollstitch.capture.settings import CaptureSettings
-from rollstitch.capture.upstream import Upstream
+from rollstitch.capture.upstream import Upstreams
 from rollstitch.errors import Invalid, RollstitchError, error_for, shown
 
 _SIDE_CALL = {"": False, "0": False, "false": False, "1": True, "true": True}
@@ -53,16 +53,14 @@ class CaptureMiddleware:
         self.app = app
         self.settings = CaptureSettings(**settings)
         self._engine = ENGINES[self.settings.engine]
-        self._upstream_of = upstream_of or (lambda _: "")
-        self._upstreams: defaultdict[str, Upstream] = defaultdict(partial(Upstream, upstream_of is not None))
+        self._upstreams = Upstreams(upstream_of)
         self._clients = Clients(self.settings, token)
         self._history = History(self._clients.of)
         self._preparer = Preparer(app, self.settings, self._clients)
 
     async def close(self) -> None:
         """The server's shutdown does this."""
-        for upstream in self._upstreams.values():
-            await upstream.close()
+        await self._upstreams.close()
         await self._clients.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -79,44 +77,59 @@ class CaptureMiddleware:
         await send(message)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        root, call, api = scope.get("root_path", ""), None, api_at(CHAT)
+        root = scope.get("root_path", "")
         try:
-            if address := address_in(scope["path"].removeprefix(root), self.settings.run):
-                api = api_at(address.path)
-                path, headers = root + api.engine_path, with_bearer_key(scope["headers"])
-                scope = {**scope, "path": path, "raw_path": quote(path).encode(), "headers": headers, ADDRESS: address}
-                # SGLang generates for a PUT too.
-                if scope["method"] in ("POST", "PUT") and api.engine_path in GENERATING_PATHS:
-                    is_side_call = _is_side_call(scope) or address.is_side
-                    request = await self._read(address, api, scope, receive)
-                    if api.only_counts:
-                        await respond(send, 200, JSON, api.reply({"input_tokens": await self._count(request)}))
-                        return
-                    recorder = Recorder(self._clients, address, request.fields, is_side_call)
-                    call = Call(self.settings, self._preparer, recorder, request)
+            address = address_in(scope["path"].removeprefix(root), self.settings.run)
         except RollstitchError as error:
-            await refuse(send, api, error)
+            await refuse(send, api_at(CHAT), error)
             return
-        if call is None:
+        if address is None:
             await self.app(scope, receive, send)
+            return
+        api = api_at(address.path)
+        path, headers = root + api.engine_path, with_bearer_key(scope["headers"])
+        scope = {**scope, "path": path, "raw_path": quote(path).encode(), "headers": headers, ADDRESS: address}
+        # SGLang generates for a PUT too.
+        if scope["method"] not in ("POST", "PUT") or api.engine_path not in GENERATING_PATHS:
+            await self.app(scope, receive, send)
+        elif api.only_counts:
+            await self._count(address, api, scope, receive, send)
         else:
-            await call.run(self.app, receive, send)
+            await self._capture(address, api, scope, receive, send)
 
-    async def _read(self, address: Address, api: Api, scope: Scope, receive: Receive) -> Request:
+    async def _capture(self, address: Address, api: Api, scope: Scope, receive: Receive, send: Send) -> None:
+        with metered(address.path) as tally:
+            try:
+                is_side_call = _is_side_call(scope) or address.is_side
+                fields = await self._read(address, api, scope, receive)
+                recorder = Recorder(self._clients, address, fields, is_side_call, tally)
+                call = Call(
+                    self.settings, self._preparer, recorder, Request(address, api, scope, fields), self._upstreams
+                )
+            except RollstitchError as error:
+                await refuse(send, api, error)
+            else:
+                await call.run(self.app, receive, send)
+
+    async def _read(self, address: Address, api: Api, scope: Scope, receive: Receive) -> Json:
         settings, dialects = self.settings, self._engine.dialects
         if api.engine_path not in dialects:
             detail = f"{address.path} gives no exact tokens on {settings.engine}; call {' or '.join(dialects)}"
             raise _NotCaptured("uncapturable_route", detail)
         asked = await read_json(scope, receive, settings.max_request_mb * 2**20)
-        fields = coerced(await api.request(asked, address, self._history))
-        return Request(address, api, scope, fields, self._upstreams[self._upstream_of(address)])
+        return cast(Json, coerced(await api.request(asked, address, self._history)))
 
-    async def _count(self, request: Request) -> int:
+    async def _count(self, address: Address, api: Api, scope: Scope, receive: Receive, send: Send) -> None:
         """For no model by name: an agent's may not be served, and an engine has one tokenizer."""
         try:
-            return await count_tokens(Asker(self.app, request.scope), self._engine, omitting(request.fields, "model"))
+            chat = omitting(await self._read(address, api, scope, receive), "model")
+            count = await count_tokens(Asker(self.app, scope), self._engine, chat)
         except Unanswered as error:
-            raise error_for(error.status, "count_failed", str(error)) from None
+            await refuse(send, api, error_for(error.status, "count_failed", str(error)))
+        except RollstitchError as error:
+            await refuse(send, api, error)
+        else:
+            await respond(send, 200, JSON, api.reply({"input_tokens": count}))
 
 
 def _is_side_call(scope: Scope) -> bool:

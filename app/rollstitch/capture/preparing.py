@@ -6,7 +6,7 @@ from functools import partial
 import orjson
 from starlette.types import ASGIApp, Scope
 
-from rollstitch.capture.address import Address
+from rollstitch.capture.address import SOURCE, Address
 from rollstitch.capture.apis import Api
 from rollstitch.capture.asking import Asker, Unanswered
 from rollstitch.capture.continuation import Continuer, Plan
@@ -37,7 +37,6 @@ class Request:
     api: Api
     scope: Scope
     fields: Json
-    upstream: Upstream
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +58,9 @@ class Preparer:
         """Raises for a request that cannot be captured."""
         return self._engine.dialects[path](fields, self._wanted)
 
-    async def prepare(self, request: Request, told: CallSettings, is_side_call: bool) -> Prepared:
-        path, asker = request.api.engine_path, Asker(self._app, request.scope)
+    async def prepare(self, request: Request, upstream: Upstream, told: CallSettings, is_side_call: bool) -> Prepared:
+        scope = {**request.scope, SOURCE: upstream.url}
+        path, asker = request.api.engine_path, Asker(self._app, scope)
         fields = self._under_settings(path, request.fields, told, is_side_call)
         # An agent chose its limit for another model, so it gives way to the context. An engine would refuse the call.
         gives_way = path == CHAT and (request.api.max_tokens_is_ceiling or told.model or told.sampling)
@@ -68,8 +68,8 @@ class Preparer:
             fields = omitting(fields, *LIMITS)
         plan = None
         if self._settings.continuation == "exact" and path == CHAT:
-            plan = await self._continuer.plan(request.address, request.scope, fields, is_side_call)
-        profile = await self._profile(request, fields, asker)
+            plan = await self._continuer.plan(request.address, scope, fields, is_side_call)
+        profile = await self._profile(upstream, path, fields, asker)
         if ceiling and await self._has_room(ceiling, fields, plan, profile, asker):
             fields = fields | {"max_tokens": ceiling}
         dialect = self.dialect(path, fields)
@@ -87,11 +87,10 @@ class Preparer:
             return fields | {"sampling_params": parameters}
         return dict(sampled_by(told.sampling, fields, dialect.limit_name))
 
-    async def _profile(self, request: Request, fields: Json, asker: Asker) -> Profile:
-        path = request.api.engine_path
+    async def _profile(self, upstream: Upstream, path: str, fields: Json, asker: Asker) -> Profile:
         kind = Kind(path, model_in(fields), ToolUse.of(fields))
         prober = Prober(asker, self._settings.engine, self._engine.dialects[path], kind)
-        return await request.upstream.profile(kind, partial(prober.profile, self._engine.describe))
+        return await upstream.profile(kind, partial(prober.profile, self._engine.describe))
 
     async def _has_room(self, tokens: int, chat: Json, plan: Plan | None, profile: Profile, asker: Asker) -> bool:
         """True where that is not known, since without a limit the reply could pass it."""

@@ -17,6 +17,7 @@ from rollstitch.capture.address import Address
 from rollstitch.capture.cancels import cancels_of
 from rollstitch.capture.engines.errors import Misconfigured
 from rollstitch.capture.fields import Json
+from rollstitch.capture.meters import Tally
 from rollstitch.capture.policy import is_side_call
 from rollstitch.capture.settings import CaptureSettings
 from rollstitch.client.asynchronous import AsyncClient
@@ -63,9 +64,9 @@ class Clients:
 class Recorder:
     """Of one call."""
 
-    def __init__(self, clients: Clients, address: Address, request: Json, is_side_call: bool) -> None:
+    def __init__(self, clients: Clients, address: Address, request: Json, is_side_call: bool, tally: Tally) -> None:
         self._clients, self.address, self._request, self.is_side_call = clients, address, request, is_side_call
-        self._model = request.get("model")
+        self._model, self.tally = request.get("model"), tally
         self.call_id = f"call_{uuid.uuid4().hex}"
         self._stored = [self.call_id]  # with n > 1, each further choice is a call too
 
@@ -101,12 +102,17 @@ class Recorder:
                 await asyncio.gather(*map(self._push, others))
             await self._push(first)
         except Unavailable as error:
+            self.tally.outcome = "lost"
             self.later(self.lose(error.detail))  # the agent has waited long enough
         except RollstitchError as error:
             await self.lose(error.detail)
+        else:
+            self.tally.outcome, self.tally.prompt_tokens = "captured", len(first["prompt_token_ids"])
+            self.tally.generated_tokens = sum(len(capture["generation_token_ids"]) for capture in captures)
 
     async def lose(self, reason: str) -> None:
         self._warn("is lost", reason)
+        self.tally.outcome = "lost"
         ids = {"rollout_id": self.address.rollout_id, "model_call_id": self.call_id, "attempt": self.address.attempt}
         try:
             await self._push(ids | {"kind": "lost", "reason": reason})

@@ -21,10 +21,10 @@ def _engine_root(url: str) -> str:
 
 
 Url = Annotated[str, AfterValidator(_plain_url)]
+EngineUrl = Annotated[Url, AfterValidator(_engine_root)]
 
 
-class CaptureSettings(EnvironmentSettings):
-    url: Url = Field(DEFAULT_URL, description="The rollstitch service.")
+class _Capturing(EnvironmentSettings):
     run: Id = Field(DEFAULT_RUN, description="The run of a call whose URL names none.")
     engine: Literal["vllm", "sglang"] = Field("vllm", description="vllm or sglang.")
     heads: int = Field(0, ge=0, description="How many top logprobs to capture for each token.")
@@ -61,7 +61,21 @@ class CaptureSettings(EnvironmentSettings):
         return int(layers), int(experts)
 
 
-class ProxySettings(CaptureSettings):
-    upstream: list[Annotated[Url, AfterValidator(_engine_root)]] = Field(min_length=1, description="An engine's URL.")
+class CaptureSettings(_Capturing):
+    url: Url = Field(DEFAULT_URL, description="The rollstitch service.")
+
+
+class Forwarding(_Capturing):
+    """What a proxy needs, beside its own address and the service's."""
+
+    upstream: list[EngineUrl] = Field(min_length=1, description="An engine's URL, for the proxy to forward to.")
+    proxy_workers: int = Field(1, ge=1, description="The proxy's processes. They share its port.")
+    health_seconds: float = Field(
+        5, gt=0, allow_inf_nan=False, description="Between checks of an upstream. It has twice as long to answer."
+    )
+    drain_seconds: int = Field(25, ge=0, description="How long calls in flight get once the proxy is told to stop.")
+
+
+class ProxySettings(Forwarding, CaptureSettings):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8471, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")

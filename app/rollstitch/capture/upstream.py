@@ -9,6 +9,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from rollstitch.capture.address import Address
 from rollstitch.capture.asking import Unanswered
 from rollstitch.capture.engines.profile import Kind, Profile
 from rollstitch.errors import BadGateway, Unavailable
@@ -24,6 +25,10 @@ _BAD_KEY = (401, 403)
 _BAD_CALL = (*_BAD_KEY, 404, 405, 501)  # the agent's own call meets these too, and gets them in the engine's words
 
 
+class NotReached(Exception):
+    """A request was not sent, as its upstream is dead. It is to be prepared anew, for one that is alive."""
+
+
 @dataclass(slots=True)
 class _Known:
     profile: Profile
@@ -31,10 +36,10 @@ class _Known:
 
 
 class Upstream:
-    """``can_restart`` is false for the engine whose process this is."""
+    """``url`` is None for the engine whose process this is."""
 
-    def __init__(self, can_restart: bool) -> None:
-        self._can_restart = can_restart
+    def __init__(self, url: str | None) -> None:
+        self.url, self._can_restart = url, url is not None
         self._known: LRUCache[Kind, _Known] = LRUCache(_MOST_KINDS)
         self._last_known: LRUCache[Kind, Profile] = LRUCache(_MOST_KINDS)  # even if the engine may have restarted
         self._learning: dict[Kind, asyncio.Task[Profile | Unanswered]] = {}
@@ -99,3 +104,18 @@ class Upstream:
         self.answered()
         self._known[kind], self._last_known[kind] = _Known(profile), profile
         return profile
+
+
+class Upstreams:
+    def __init__(self, url_for: Callable[[Address], str] | None) -> None:
+        self._url_for = url_for
+        self._by_url: dict[str | None, Upstream] = {}
+
+    def of(self, address: Address) -> Upstream:
+        """The one that gets this rollout's calls now."""
+        url = self._url_for(address) if self._url_for else None
+        return self._by_url.get(url) or self._by_url.setdefault(url, Upstream(url))
+
+    async def close(self) -> None:
+        for upstream in self._by_url.values():
+            await upstream.close()

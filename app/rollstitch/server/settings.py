@@ -45,9 +45,13 @@ class Settings(EnvironmentSettings):
         2**30, ge=1, description="The most tokens that one rollout may expand to in a reply."
     )
 
+    @property
+    def has_tokens(self) -> bool:
+        return any(token is not None for token in (self.push_token, self.train_token, self.read_token))
+
     @model_validator(mode="after")
     def _a_missing_secret_opens_nothing(self) -> Self:
-        if self.no_auth or any(token is not None for token in (self.push_token, self.train_token, self.read_token)):
+        if self.no_auth or self.has_tokens:
             return self
         for name in ("ROLLSTITCH_PUSH_TOKEN", "ROLLSTITCH_TRAIN_TOKEN", "ROLLSTITCH_READ_TOKEN"):
             if os.environ.get(name) == "":

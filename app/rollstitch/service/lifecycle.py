@@ -29,7 +29,9 @@ logger = logging.getLogger(__name__)
 @dataclass(slots=True)
 class Open(Operation[Opened]):
     opening: Opening
-    reads_log = False
+
+    def need(self) -> Need:
+        return NO_LOG
 
     def apply(self, rollout: Rollout) -> Opened:
         head, attempt, labels = rollout.head, self.opening.attempt, stated_facts(self.opening)
@@ -76,7 +78,9 @@ class Retire(Operation[bool | Ledger]):
 class Delete(Operation[bool]):
     opened_before: float = math.inf
     idle_since: float = math.inf
-    reads_log = False
+
+    def need(self) -> Need:
+        return NO_LOG
 
     def apply(self, rollout: Rollout) -> bool:
         if (head := rollout.head) is None:

@@ -39,7 +39,9 @@ class Tape:
 
 class TapedVllm(Starlette):
     def __init__(self, tape):
-        super().__init__(routes=[Route("/{path:path}", self._answer, methods=["GET", "POST"])])
+        super().__init__(
+            routes=[Route("/health", Response()), Route("/{path:path}", self._answer, methods=["GET", "POST"])]
+        )
         self.tape, self.requests, self.unrecorded = tape, [], []
         self.edit = lambda path, body: (path, body)
         self.edit_reply = lambda text: text

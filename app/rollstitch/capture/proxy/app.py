@@ -1,0 +1,76 @@
+"""Puts the proxy together, and answers what operators watch: liveness, readiness and metrics."""
+
+import asyncio
+import os
+
+import orjson
+from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
+from starlette.types import ASGIApp, Receive, Scope, Send
+from yarl import URL
+
+from rollstitch.capture.apis import api_at
+from rollstitch.capture.asgi import JSON, refuse, respond
+from rollstitch.capture.engines.served import ENGINES
+from rollstitch.capture.middleware import CaptureMiddleware
+from rollstitch.capture.proxy.fleet import Fleet, fault_of
+from rollstitch.capture.proxy.forwarder import Forwarder
+from rollstitch.capture.settings import CaptureSettings, ProxySettings
+from rollstitch.client.proxies import proxy_for
+from rollstitch.errors import Unavailable
+
+_SERVICE_SECONDS = 5
+
+
+def create_proxy(settings: ProxySettings) -> ASGIApp:
+    return _Proxy(settings)
+
+
+class _Proxy:
+    def __init__(self, settings: ProxySettings) -> None:
+        self._settings, self._fleet = settings, Fleet(settings.upstream)
+        self._forwarder = Forwarder(self._fleet, ENGINES[settings.engine].dialects, settings.max_request_mb * 2**20)
+        shared = settings.model_dump(include=set(CaptureSettings.model_fields))
+        self._middleware = CaptureMiddleware(self._forwarder, upstream_of=self._fleet.choose, **shared)
+        self._own_routes = {"/healthz": _healthz, "/readyz": self._readyz, "/metrics": _metrics}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._live(receive, send)
+        elif scope["method"] == "GET" and (answer := self._own_routes.get(scope["path"])):
+            await answer(send)
+        else:
+            await self._middleware(scope, receive, send)
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        async with self._forwarder.connected() as self._session:
+            watching = asyncio.create_task(self._fleet.watch(self._settings.health_seconds))
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+            watching.cancel()
+            await asyncio.wait([watching])
+        await self._middleware.close()
+        await send({"type": "lifespan.shutdown.complete"})
+
+    async def _readyz(self, send: Send) -> None:
+        url = f"{self._settings.url}/readyz"
+        if fault := await fault_of(self._session, url, _SERVICE_SECONDS, proxy_for(URL(url)), least_fault=300):
+            error = Unavailable("service_unavailable", f"the service is not ready: {fault}; start it, or check --url")
+        elif not self._fleet.has_live_upstream:
+            error = Unavailable("no_upstream", "no upstream is alive; start an engine, or check --upstream")
+        else:
+            return await _healthz(send)
+        return await refuse(send, api_at("/readyz"), error)
+
+
+async def _healthz(send: Send) -> None:
+    await respond(send, 200, JSON, orjson.dumps({"status": "ok"}))
+
+
+async def _metrics(send: Send) -> None:
+    registry = REGISTRY
+    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # each worker keeps its values in files there
+        MultiProcessCollector(registry := CollectorRegistry())  # type: ignore[no-untyped-call]
+    text = await asyncio.to_thread(generate_latest, registry)
+    await respond(send, 200, [(b"content-type", b"text/plain; version=0.0.4")], text)
