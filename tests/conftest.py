@@ -1,3 +1,4 @@
+import compileall
 import functools
 import json
 import uuid
@@ -6,6 +7,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
+import rollstitch
 from benchmarks.harness.servers import REDIS_SERVER
 from rollstitch import AsyncClient
 from tests.support import ServerProcess, byte_tokenizer
@@ -15,6 +17,11 @@ BACKENDS = ("sqlite", "redis", "cluster")
 
 def pytest_addoption(parser):
     parser.addoption("--store", choices=BACKENDS, default="sqlite", help="the backend of the shared server")
+
+
+def pytest_sessionstart():
+    # Hundreds of servers start. Where Python is told to write no bytecode, each would compile the source again.
+    compileall.compile_dir(rollstitch.__path__[0], quiet=2)
 
 
 @pytest.fixture(scope="session")

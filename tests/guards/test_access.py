@@ -32,7 +32,7 @@ def scopes_that_may_call(route):
     if route.method == "GET" or route.path.startswith(
         ("/v1/chat/", "/v1/evidence/")
     ):  # those compute, and store nothing
-        return {"read", "train", "push"} if is_capture else {"read", "train"}
+        return {"read", "train", "push"} if is_capture or route.path.endswith("/settings") else {"read", "train"}
     return {"push"} if is_capture else {"train"}
 
 

@@ -20,6 +20,13 @@ def read(store, seen=None):
     return store.read({KEY: seen or Seen()}, 10**6)[0]
 
 
+def test_settings_are_changed_by_name_and_belong_to_one_run(store):
+    store.configure("run", {"a": b"1", "b": b"2"})
+    store.configure("run.2", {"a": b"3"})
+    store.configure("run", {"b": None, "c": b"4", "absent": None})
+    assert [store.settings(run) for run in ("run", "run.2", "ru")] == [{"a": b"1", "c": b"4"}, {"a": b"3"}, {}]
+
+
 def test_a_reader_gets_only_the_entries_that_it_has_not_seen(filled):
     assert filled.commit([Change(KEY, CREATED, 1, [LogRow(b"e2", b"p2")])]) == [True]
     assert read(filled, CREATED) == Stored(1, 2, b"head", 3, 0, [b"e2"])

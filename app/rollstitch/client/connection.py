@@ -36,7 +36,7 @@ _DROPPED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionEr
 _BAD_URL = (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError)
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     headers: Mapping[str, str]
     content: bytes
 
@@ -119,15 +119,15 @@ class Connection:
         lane: Lane = "other",
         held_seconds: float = 0,
         is_repeatable: bool = True,
-    ) -> Reply:
+    ) -> Response:
         """``held_seconds`` is how long the server may hold the request on purpose."""
 
-        async def exchange() -> Reply:
+        async def exchange() -> Response:
             async with (
                 self._pool.get().lane("held" if held_seconds else lane),
                 await self._request(method, self._url_of(path, query), content) as response,
             ):
-                return Reply(response.headers, await response.read())
+                return Response(response.headers, await response.read())
 
         return await self._retried(lambda: self.watched(exchange(), held_seconds), is_repeatable)
 

@@ -13,7 +13,6 @@ from rollstitch.assembly.exclusion import check_searchable
 from rollstitch.assembly.verdict import refusal
 from rollstitch.errors import RollstitchError
 from rollstitch.ledger.head import Head
-from rollstitch.ledger.ledger import NO_LOG, Need
 from rollstitch.records.requests import BatchRequest, Facts, stated_facts
 from rollstitch.records.trajectory import MaskReason
 from rollstitch.service.budget import Share
@@ -33,9 +32,7 @@ _FIRST_BLOCK, _LARGEST_BLOCK = 16, 256
 @dataclass(slots=True)
 class ReadHead(Operation[Head]):
     facts: Facts
-
-    def need(self) -> Need:
-        return NO_LOG
+    reads_log = False
 
     def apply(self, rollout: Rollout) -> Head:
         """With the facts that it lacks filled in from the caller's."""
@@ -43,7 +40,7 @@ class ReadHead(Operation[Head]):
         return replace(head, facts=stated_facts(self.facts) | head.facts)
 
 
-class Batch:
+class BatchSeal:
     def __init__(self, service: Service, run: str, request: BatchRequest, share: Share) -> None:
         self._service, self._request, self._share = service, request, share
         self._looks = [Look(Key(run, item.rollout_id), request, item, request.dry_run) for item in request.rollouts]

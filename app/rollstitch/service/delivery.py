@@ -49,17 +49,23 @@ class Judge:
     def deliver(
         self, store: Store, snapshots: Sequence[Snapshot | RollstitchError]
     ) -> list[Delivery | RollstitchError]:
+        """Each step runs over them all, which keeps its code in the CPU's cache."""
+        found = [each for each in snapshots if isinstance(each, Snapshot)]
         reader, room = PayloadReader(store), KEPT_BYTES
-        reader.read_ahead([(each.key, each.epoch, each.ledger) for each in snapshots if isinstance(each, Snapshot)])
+        reader.read_ahead([(each.key, each.epoch, each.ledger) for each in found])
+        verdicts = [self._verdict(each, each.view) for each in found]
         results: list[Delivery | RollstitchError] = []
-        for snapshot in snapshots:
+        for snapshot, verdict in zip(found, verdicts, strict=True):
             try:
-                result = self._deliver(snapshot, reader, room) if isinstance(snapshot, Snapshot) else snapshot
-                room -= result.size if isinstance(result, Delivery) else 0
+                results.append(delivery := self._deliver(snapshot, verdict, reader, room))
+                room -= delivery.size
             except (Conflict, TooLarge) as refusal:
-                result = refusal.with_traceback(None)
-            results.append(result)
-        return results
+                results.append(refusal.with_traceback(None))
+        for snapshot, verdict, result in zip(found, verdicts, results, strict=True):
+            if isinstance(result, Delivery) and snapshot.has_news:
+                result.publish = self.publication(snapshot, verdict if snapshot.is_first_view else None)
+        in_turn = iter(results)
+        return [next(in_turn) if isinstance(each, Snapshot) else each for each in snapshots]
 
     def publication(self, snapshot: Snapshot, verdict: Verdict | None = None) -> Publish:
         """``verdict`` is the one under the first seal's view, if it is at hand."""
@@ -77,18 +83,16 @@ class Judge:
         head.excluded = head.excluded or []
         return judge(snapshot.ledger, facts, view, head.excluded)
 
-    def _deliver(self, snapshot: Snapshot, reader: PayloadReader, room: int) -> Delivery:
+    def _deliver(self, snapshot: Snapshot, verdict: Verdict, reader: PayloadReader, room: int) -> Delivery:
         key, head, view = snapshot.key, snapshot.head, snapshot.view
-        verdict = self._verdict(snapshot, view)
         self.limits.require_deliverable(verdict)
         identity = Identity(key.rollout_id, head.attempt, head.snapshot_id, head.version, head.facts)
         build = partial(samples_of, verdict, identity, partial(reader.read, key, snapshot.epoch))
-        is_first_view = (view.mode, sorted(set(view.require))) == (head.mode, head.require)
         try:
             samples, size = _kept(build(), room)
             delivery = Delivery(trajectory_of(verdict, identity, samples), view, size, len(verdict.plans))
         except Masked as masked:
-            if is_first_view and masked.reason.code not in head.mask_codes:
+            if snapshot.is_first_view and masked.reason.code not in head.mask_codes:
                 head.late_reasons, head.is_stale = [*head.late_reasons, rows.MASK_REASON.row_of(masked.reason)], True
             delivery = Delivery(trajectory_of(verdict.masked([masked.reason]), identity, []), view)
         delivery.size += snapshot.ledger.size
@@ -98,9 +102,6 @@ class Judge:
             delivery.first_prompt = first.prompt_digest, first.prompt_length, *first.media
             delivery.spelt_out_tokens = sum([call.length for call in verdict.training])
             delivery.rebuild = None if delivery.trajectory.samples else build
-        is_damage_news = snapshot.ledger.corrupt and "store_corrupt" not in head.mask_codes
-        if not snapshot.is_dry_run and (head.is_stale or is_damage_news):
-            delivery.publish = self.publication(snapshot, verdict if is_first_view else None)
         return delivery
 
 

@@ -29,9 +29,7 @@ logger = logging.getLogger(__name__)
 @dataclass(slots=True)
 class Open(Operation[Opened]):
     opening: Opening
-
-    def need(self) -> Need:
-        return NO_LOG
+    reads_log = False
 
     def apply(self, rollout: Rollout) -> Opened:
         head, attempt, labels = rollout.head, self.opening.attempt, stated_facts(self.opening)
@@ -78,9 +76,7 @@ class Retire(Operation[bool | Ledger]):
 class Delete(Operation[bool]):
     opened_before: float = math.inf
     idle_since: float = math.inf
-
-    def need(self) -> Need:
-        return NO_LOG
+    reads_log = False
 
     def apply(self, rollout: Rollout) -> bool:
         if (head := rollout.head) is None:

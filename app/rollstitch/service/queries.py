@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from rollstitch.errors import Invalid, shown
 from rollstitch.ledger.head import Head, label
-from rollstitch.ledger.ledger import NO_LOG, Need
 from rollstitch.records.replies import Minute, PublicRecord, RolloutPage, Run, Runs, RunStats
 from rollstitch.records.requests import Facts, Listing, Selection, View
 from rollstitch.service.budget import Share
@@ -74,9 +73,7 @@ class MarkDamaged(Operation[None]):
     """The public record fails its checksum and says that the rollout is masked, so its trajectory must say so too."""
 
     snapshot_id: str | None
-
-    def need(self) -> Need:
-        return NO_LOG
+    reads_log = False
 
     def apply(self, rollout: Rollout) -> None:
         if (head := rollout.head) and head.state == "sealed" and head.snapshot_id == self.snapshot_id:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from rollstitch.errors import Conflict
 from rollstitch.ledger.head import Head, overridden
-from rollstitch.ledger.ledger import NO_LOG, Ledger, Need
+from rollstitch.ledger.ledger import Ledger
 from rollstitch.records.requests import Facts, View, stated_facts
 from rollstitch.service.rollout import Rollout
 from rollstitch.service.writer import Operation
@@ -23,6 +23,16 @@ class Snapshot(NamedTuple):
     view: View
     is_dry_run: bool
     is_frozen: bool
+
+    @property
+    def is_first_view(self) -> bool:
+        return (self.view.mode, sorted(set(self.view.require))) == (self.head.mode, self.head.require)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether its stored verdict is behind."""
+        is_newly_damaged = self.ledger.corrupt and "store_corrupt" not in self.head.mask_codes
+        return not self.is_dry_run and (self.head.is_stale or is_newly_damaged)
 
 
 @dataclass(slots=True)
@@ -80,9 +90,7 @@ class Publish(Operation[Published | None]):
     head: Head
     record: bytes
     mostly_writes = True
-
-    def need(self) -> Need:
-        return NO_LOG
+    reads_log = False
 
     def apply(self, rollout: Rollout) -> Published | None:
         if rollout.mark != self.mark:

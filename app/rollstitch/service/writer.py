@@ -19,7 +19,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from cachetools import LRUCache
 
 from rollstitch.errors import RollstitchError, Unavailable, error_for
-from rollstitch.ledger.ledger import WHOLE_LOG, Need, NeedsWholeLog
+from rollstitch.ledger.ledger import NO_LOG, WHOLE_LOG, Need, NeedsWholeLog
 from rollstitch.service.loading import load
 from rollstitch.service.rollout import Rollout
 from rollstitch.store.protocol import Change, Key, Store
@@ -34,9 +34,10 @@ logger = logging.getLogger(__name__)
 class Operation(ABC, Generic[Result]):
     key: Key
     mostly_writes: ClassVar[bool] = False
+    reads_log: ClassVar[bool] = True
 
     def need(self) -> Need:
-        return WHOLE_LOG
+        return WHOLE_LOG if self.reads_log else NO_LOG
 
     @abstractmethod
     def apply(self, rollout: Rollout) -> Result:

@@ -14,7 +14,7 @@ from rollstitch.server.http.access import READ, TRAIN
 from rollstitch.server.http.exchange import Exchange
 from rollstitch.server.http.routing import RouteTable
 from rollstitch.service import seal as sealing
-from rollstitch.service.batches import Batch
+from rollstitch.service.batches import BatchSeal
 from rollstitch.service.delivery import Delivery
 from rollstitch.service.snapshots import Look
 from rollstitch.wire import encoding
@@ -44,7 +44,7 @@ async def get_trajectory(exchange: Exchange) -> None:
 async def seal_batch(exchange: Exchange) -> None:
     """Seals many rollouts and streams their trajectories in the order asked."""
     request = await exchange.document(BatchRequest)
-    batch = Batch(exchange.service, exchange.run, request, exchange.share)
+    batch = BatchSeal(exchange.service, exchange.run, request, exchange.share)
     await batch.seal()
     trajectories = ListInPieces("trajectories", len(request.rollouts), exchange.reply_type)
     async with aclosing(batch.blocks()) as blocks:
