@@ -5,6 +5,7 @@ had. Unlike metadata, they are no part of the public record, and are freed with 
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -14,13 +15,17 @@ from cachetools import LRUCache
 from xxhash import xxh3_128
 
 from rollstitch.capture.address import Address
+from rollstitch.capture.engines.errors import Misconfigured
 from rollstitch.capture.fields import Json, omitting
+from rollstitch.capture.recorder import cannot_record
 from rollstitch.client.asynchronous import AsyncClient
-from rollstitch.errors import Invalid, RollstitchError, shown
+from rollstitch.errors import Invalid, RollstitchError, Unavailable, shown
 from rollstitch.records.capture import Capture
 
+log = logging.getLogger(__name__)
+
 KEY = "stored_input"
-_REPLY_ITEMS = ("reasoning", "function_call", "custom_tool_call")
+_REPLY_ITEMS = ("reasoning", "function_call", "custom_tool_call", "tool_search_call")
 _CACHED_BYTES = 128 * 2**20
 _ENTRY_BYTES = 1024  # beside its text
 
@@ -95,17 +100,16 @@ class History:
             raise Invalid("malformed_body", f"input cannot be stored ({error}); nest it less deeply") from None
         rollout = self._rollout(address)
         if earlier and earlier[-1][0] not in rollout.inputs:
-            with suppress(RollstitchError):  # the input is then stored whole
+            with suppress(Misconfigured):  # with a token that cannot read, the input is stored whole
                 await self._catch_up(address, rollout)
         base, length = next((each for each in reversed(earlier) if each[0] in rollout.inputs), (None, 0))
         return Input(digest, base, previous_response_id, orjson.dumps(items[length:]).decode())
 
     def keep(self, address: Address, capture: Json, given: Input) -> None:
-        if response_id := capture.get("response_id"):
-            rollout, output = self._rollout(address), capture["output_items"]
-            rollout.add(response_id, given, output)
-            output[0][KEY] = asdict(given)
-            self._rollouts[_key(address)] = rollout  # for its new size
+        rollout, output = self._rollout(address), capture["output_items"]
+        rollout.add(capture["response_id"], given, output)
+        output[0][KEY] = asdict(given)
+        self._rollouts[_key(address)] = rollout  # for its new size
 
     def _rollout(self, address: Address) -> _Rollout:
         return self._rollouts.get(_key(address)) or self._rollouts.setdefault(_key(address), _Rollout())
@@ -116,9 +120,12 @@ class History:
                 client = self._client_of(address.run)
                 page = await client.captures(address.rollout_id, after=rollout.cursor, prompts="as_sent")
             except RollstitchError as error:
-                if error.code not in ("rollout_not_found", "rollout_retired"):
-                    raise
-                return
+                if error.code in ("rollout_not_found", "rollout_retired"):
+                    return
+                log.warning("%s/%s cannot be read: %a", address.run, address.rollout_id, str(error))
+                if isinstance(error, Unavailable):
+                    raise cannot_record() from None
+                raise Misconfigured(error.code, "the service refused a read; check the middleware's token") from None
             for record in page.records:
                 if isinstance(record, Capture) and record.attempt == address.attempt and record.response_id:
                     first, *others = record.output_items or [{}]

@@ -18,8 +18,7 @@ class Messages(Translation):
 
     async def request(self, asked: Json, address: Address, history: History) -> Json:
         chat = chat_of(asked, self._tools)
-        hides_thinking = (asked.get("thinking") or {}).get("display") == "omitted"
-        self._writer = MessageWriter(asked.get("model"), hides_thinking)
+        self._writer = MessageWriter(asked)
         return chat
 
     @staticmethod

@@ -30,6 +30,7 @@ def chat_of(asked: Json, tools: Toolbox) -> Json:
     read_field("output_format", asked.get("output_format"), options.format)
     read_field("output_config", asked.get("output_config"), partial(_configure, options))
     if stops := asked.get("stop_sequences"):
+        read_each("stop_sequences", stops, string)
         options.fields["stop"] = stops
 
     read_each("tools", asked.get("tools") or [], partial(add_tool, tools))
@@ -38,7 +39,7 @@ def chat_of(asked: Json, tools: Toolbox) -> Json:
     read_field("tool_choice", asked.get("tool_choice"), partial(choose, tools))
 
     read_field("system", asked.get("system"), partial(_add_system, conversation))
-    read_each("messages", asked.get("messages"), partial(_add_message, conversation))
+    read_each("messages", asked.get("messages"), partial(_add_message, conversation, tools))
     return options.fields | tools.fields() | conversation.fields(may_resume=True)
 
 
@@ -51,7 +52,7 @@ def _add_system(conversation: Conversation, content: Any) -> None:
     conversation.system(text for text in map(string, _parts(content)) if not text.startswith(_BILLING))
 
 
-def _add_message(conversation: Conversation, message: Json) -> None:
+def _add_message(conversation: Conversation, tools: Toolbox, message: Json) -> None:
     role, content = message["role"], message["content"]
     if role == "assistant":
         _add_reply(conversation.assistant(), content)
@@ -64,8 +65,7 @@ def _add_message(conversation: Conversation, message: Json) -> None:
     else:
         for block in content:
             if block["type"] == "tool_result":
-                parts = _parts(block.get("content") or "")
-                conversation.tool_result(block["tool_use_id"], ["Error:", *parts] if block.get("is_error") else parts)
+                conversation.tool_result(block["tool_use_id"], _result(block, tools))
             else:
                 conversation.user(_parts_of(block))
 
@@ -88,6 +88,16 @@ def _add_reply(turn: Turn, content: Any) -> None:
             raise untranslatable(f"an assistant's block of type {shown(kind)}")
 
 
+def _result(result: Json, tools: Toolbox) -> list[Part]:
+    content = result.get("content") or ""
+    parts: list[Part] = ["Error:"] if result.get("is_error") else []
+    if isinstance(content, str):
+        return [*parts, content]
+    for block in content:
+        parts += [tools.definition(block["tool_name"])] if block["type"] == "tool_reference" else _parts_of(block)
+    return parts
+
+
 def _parts(content: Any) -> list[Part]:
     return [content] if isinstance(content, str) else [part for block in content for part in _parts_of(block)]
 
@@ -102,8 +112,6 @@ def _parts_of(block: Json) -> list[Part]:
         return [string(block.get("title") or ""), string(block.get("context") or ""), *_document(block["source"])]
     if kind == "search_result":
         return [f"{block['title']} ({block['source']})", *_parts(block["content"])]
-    if kind == "tool_reference":  # the tool itself is in the prompt, as none is deferred
-        return [f"The tool {block['tool_name']} is available."]
     raise untranslatable(f"a block of type {shown(kind)}")
 
 

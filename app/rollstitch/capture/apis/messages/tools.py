@@ -20,7 +20,7 @@ def add_tool(tools: Toolbox, tool: Json) -> None:
         description, parameters = _typed(kind, tool)
     if examples := tool.get("input_examples"):
         description += f"\n\nExample inputs: {orjson.dumps(examples).decode()}"
-    tools.add(Origin(tool["name"]), description, parameters, tool.get("strict"))
+    tools.add(Origin(tool["name"]), tool, description, parameters)
 
 
 def choose(tools: Toolbox, choice: Json) -> None:

@@ -12,9 +12,10 @@ _DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","inde
 
 
 class MessageWriter(Writer):
-    def __init__(self, model: object, hides_thinking: bool) -> None:
-        super().__init__(model)
-        self._hides_thinking = hides_thinking
+    def __init__(self, asked: Json) -> None:
+        super().__init__(asked.get("model"))
+        self._hides_thinking = (asked.get("thinking") or {}).get("display") == "omitted"
+        self._stop_sequences = asked.get("stop_sequences") or []
         self._index = -1  # of the latest block
         self._before_delta: bytes | None = None  # None while the open block is hidden
 
@@ -90,7 +91,7 @@ class MessageWriter(Writer):
         elif calls:
             reason = "tool_use"
         else:
-            reason = "stop_sequence" if isinstance(self.stopped_at, str) else "end_turn"
+            reason = "stop_sequence" if self.stopped_at in self._stop_sequences else "end_turn"
         return {"stop_reason": reason, "stop_sequence": self.stopped_at if reason == "stop_sequence" else None}
 
     def _block_start(self, block: Json) -> bytes:

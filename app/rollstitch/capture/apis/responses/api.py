@@ -1,3 +1,4 @@
+from collections import Counter
 from typing import Any
 
 import orjson
@@ -5,7 +6,7 @@ import orjson
 from rollstitch.capture.address import Address
 from rollstitch.capture.apis.history import History, Input
 from rollstitch.capture.apis.responses.errors import worded
-from rollstitch.capture.apis.responses.ids import item_id, place_of
+from rollstitch.capture.apis.responses.ids import item_id, response_id_in
 from rollstitch.capture.apis.responses.request import chat_of
 from rollstitch.capture.apis.responses.writer import ResponseWriter
 from rollstitch.capture.apis.translation.api import Translation
@@ -34,8 +35,13 @@ class Responses(Translation):
 
     def mark(self, captures: list[Json], choices: list[Choice]) -> None:
         super().mark(captures, choices)
-        if self._input is not None:
-            self._history.keep(self._address, captures[0], self._input)
+        if response_id := captures[0].get("response_id"):
+            earlier: Counter[str] = Counter()
+            for item in captures[0]["output_items"]:  # they get the ids that the agent sees
+                item["id"] = item_id(response_id, item["type"], earlier[item["type"]])
+                earlier[item["type"]] += 1
+            if self._input is not None:
+                self._history.keep(self._address, captures[0], self._input)
 
     def engine_error(self, status: int, body: bytes, is_overflow: bool) -> tuple[int, Json] | bytes:
         failure = Failure.of_engine(status, body)
@@ -54,12 +60,12 @@ class Responses(Translation):
         return items
 
     async def _referred_to(self, reference: object, at: int) -> list[Json]:
-        place = place_of(reference) if isinstance(reference, str) else None
-        if place and (output := await self._history.output_of(self._address, place.response_id)):
-            found = [item for item in output if item["type"] == place.kind][place.number : place.number + 1]
+        response_id = response_id_in(reference)
+        if response_id and (output := await self._history.output_of(self._address, response_id)):
+            found = [item for item in output if item.get("id") == reference]
             # A stream gives late reasoning as a second item. The capture has it all in the first.
-            if found or place.kind == "reasoning":
-                return [item | {"id": item_id(*place)} for item in found]
+            if found or reference == item_id(response_id, "reasoning", 1):
+                return found
         detail = f"input[{at}] refers to {shown(reference)}, which is no output of a stored response of this rollout"
         raise Invalid("item_not_found", f"{detail}; send the item itself")
 

@@ -1,24 +1,16 @@
-"""An output item's id names its response and its place there, so that no table of items is needed."""
+"""An output item's id names its response, so that no table of items is needed."""
 
 import re
-from typing import NamedTuple
 
-_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
-_KINDS = {"rs": "reasoning", "msg": "message", "fc": "function_call", "ctc": "function_call"}
-_ID = re.compile(r"(rs|msg|fc|ctc)_([0-9]{1,6})_(.+)")
+_PREFIXES = {"reasoning": "rs", "message": "msg"}  # any other item is a call
+_ID = re.compile(r"(?:rs|msg|fc)_[0-9]+_(.+)")
 
 
-class Place(NamedTuple):
-    response_id: str
-    kind: str  # of the capture's item, to which a free-form call is a function's
-    number: int  # among the items of that kind
+def item_id(response_id: str, item_type: str, number: int) -> str:
+    """``number`` counts the response's earlier items of that type, or its earlier calls of any."""
+    return f"{_PREFIXES.get(item_type, 'fc')}_{number}_{response_id}"
 
 
-def item_id(response_id: str, kind: str, number: int) -> str:
-    return f"{_PREFIXES[kind]}_{number}_{response_id}"
-
-
-def place_of(item_id: str | None) -> Place | None:
+def response_id_in(item_id: object) -> str | None:
     """None for an id that was not made here."""
-    match = _ID.fullmatch(item_id or "")
-    return Place(match[3], _KINDS[match[1]], int(match[2])) if match else None
+    return match[1] if isinstance(item_id, str) and (match := _ID.fullmatch(item_id)) else None

@@ -3,7 +3,9 @@
 from functools import partial
 from typing import Any
 
-from rollstitch.capture.apis.responses.ids import place_of
+import orjson
+
+from rollstitch.capture.apis.responses.ids import response_id_in
 from rollstitch.capture.apis.responses.tools import add_tool, arguments_of, choose, name_in
 from rollstitch.capture.apis.translation.conversation import Conversation, Part, Turn, image
 from rollstitch.capture.apis.translation.options import Options
@@ -64,11 +66,19 @@ class _ItemReader:
             self.conversation.tool_result(item["call_id"], _parts(item["output"]))
         elif kind == "reasoning":
             self._turn_of(item).reasoning += _reasoning(item)
+        elif kind == "tool_search_call" and item.get("execution") == "client":
+            self._turn_of(item).add_call(item["call_id"], "tool_search", orjson.dumps(item["arguments"]).decode())
+        elif kind == "tool_search_output" and item.get("execution") == "client":
+            self.conversation.tool_result(item["call_id"], [*map(self._tools.definition, self._add_tools(item))])
         elif kind == "additional_tools":
-            for tool in item["tools"]:
-                add_tool(self._tools, tool)
+            self._add_tools(item)
+        elif kind == "agent_message":  # Codex's, from one of its agents to another
+            self.conversation.user(_parts(item["content"]))
         else:
             raise untranslatable(f"an item of type {shown(kind)}")
+
+    def _add_tools(self, item: Json) -> list[str]:
+        return [name for tool in item["tools"] for name in add_tool(self._tools, tool)]
 
     def _add_message(self, item: Json) -> None:
         role, parts = item["role"], _parts(item["content"])
@@ -95,9 +105,9 @@ class _ItemReader:
         return conversation.assistant()
 
     def _starts_a_reply(self, item: Json, turn: Turn) -> bool:
-        place, latest = place_of(item.get("id")), place_of(self._latest.get("id"))
-        if place and latest:
-            return place.response_id != latest.response_id
+        own, latest = response_id_in(item.get("id")), response_id_in(self._latest.get("id"))
+        if own and latest:
+            return own != latest
         return bool(turn.text) and "role" in item  # a reply has one message
 
 
@@ -117,6 +127,8 @@ def _part(part: Json) -> Part:
         return string(part["text"])
     if kind == "refusal":
         return string(part["refusal"])
+    if kind == "encrypted_content":  # Codex passes on a tool call's argument, which only OpenAI would have encrypted
+        return string(part["encrypted_content"])
     if kind != "input_image":
         raise untranslatable(f"a part of type {shown(kind)}", "send text or images")
     if not part.get("image_url"):

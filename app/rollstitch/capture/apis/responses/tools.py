@@ -16,18 +16,24 @@ _HOSTED = (
 _INPUT = "input"
 
 
-def add_tool(tools: Toolbox, tool: Json, namespace: str | None = None, preface: str | None = None) -> None:
+def add_tool(tools: Toolbox, tool: Json, namespace: str | None = None, preface: str | None = None) -> list[str]:
+    """Returns the names of the functions that it became."""
     kind = tool["type"]
     description = "\n\n".join(filter(None, (preface, tool.get("description"))))
     if kind == "function":
-        tools.add(Origin(tool["name"], namespace), description, tool.get("parameters"), tool.get("strict"))
-    elif kind == "custom":
-        tools.add(Origin(tool["name"], namespace, is_free_form=True), description, _free_form(tool.get("format")))
-    elif kind == "namespace" and namespace is None:
-        for at, member in enumerate(tool["tools"]):
-            add_tool(tools, member, string(tool["name"]), None if at else description)
-    elif tool.get("execution") == "client" or not tools.leave_out(kind, _HOSTED):
-        raise untranslatable(f"a tool of type {shown(kind)}", "give it as a function or a custom tool")
+        return [tools.add(Origin(tool["name"], namespace), tool, description, tool.get("parameters"))]
+    if kind == "custom":
+        return [tools.add(Origin(tool["name"], namespace, kind), tool, description, _free_form(tool.get("format")))]
+    if kind == "tool_search" and tool.get("execution") == "client":
+        return [tools.add(Origin(kind, None, kind), tool, description, tool.get("parameters"))]
+    if kind == "namespace" and namespace is None:
+        names: list[str] = []
+        for member in tool["tools"]:
+            names += add_tool(tools, member, string(tool["name"]), None if names else description)
+        return names
+    if tools.leave_out(kind, _HOSTED):
+        return []
+    raise untranslatable(f"a tool of type {shown(kind)}", "give it as a function or a custom tool")
 
 
 def choose(tools: Toolbox, choice: Any) -> None:

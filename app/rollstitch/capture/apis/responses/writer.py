@@ -9,7 +9,7 @@ from rollstitch.capture.apis.responses.errors import response_error, worded
 from rollstitch.capture.apis.responses.ids import item_id
 from rollstitch.capture.apis.responses.tools import input_in
 from rollstitch.capture.apis.translation.failure import Failure
-from rollstitch.capture.apis.translation.spelling import sealed
+from rollstitch.capture.apis.translation.spelling import object_arguments, sealed
 from rollstitch.capture.apis.translation.tools import Toolbox
 from rollstitch.capture.apis.translation.writer import Kind, ToolCall, Writer, sse
 from rollstitch.capture.fields import Json, stated
@@ -116,12 +116,18 @@ class ResponseWriter(Writer):
 
     def _call(self, call: ToolCall, number: int) -> Json:
         origin = self._tools.origin_of(call.name)
-        kind = "custom_tool_call" if origin.is_free_form else "function_call"
-        given = {"input": input_in(call.arguments)} if origin.is_free_form else {"arguments": call.arguments or "{}"}
-        item = {"id": item_id(self.id, kind, number), "type": kind, "call_id": call.id, "status": self._status}
-        return item | stated({"name": origin.name, "namespace": origin.namespace}) | given
+        item = {"id": item_id(self.id, "function_call", number), "call_id": call.id, "status": self._status}
+        if origin.kind == "tool_search":
+            arguments = orjson.Fragment(object_arguments(call.arguments))
+            return item | {"type": "tool_search_call", "execution": "client", "arguments": arguments}
+        item |= stated({"name": origin.name, "namespace": origin.namespace})
+        if origin.kind == "custom":
+            return item | {"type": "custom_tool_call", "input": input_in(call.arguments)}
+        return item | {"type": "function_call", "arguments": call.arguments or "{}"}
 
     def _call_events(self, item: Json) -> bytes:
+        if item["type"] == "tool_search_call":
+            return self._added(item | {"status": "in_progress"}) + self._done(item)
         field, place = "input" if "input" in item else "arguments", self._place(item)
         name = f"response.{item['type']}_{field}"
         return (

@@ -32,6 +32,7 @@ class Translation(Chat, ABC):
     def worded(failure: Failure) -> tuple[int, Json]: ...
 
     def mark(self, captures: list[Json], choices: list[Choice]) -> None:
+        self._writer.sampling = captures[0].get("sampling")
         if left_out := sorted(self._tools.left_out):
             captures[0].setdefault("metadata", {})["left_out_tools"] = left_out
             for kind in left_out:

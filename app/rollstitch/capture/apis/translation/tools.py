@@ -1,10 +1,15 @@
 """The tools of one request. An engine knows only functions, each with a name of its own."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+import orjson
 
 from rollstitch.capture.apis.translation.refusals import string
-from rollstitch.capture.fields import Json
+from rollstitch.capture.fields import Json, omitting
 from rollstitch.errors import Invalid, shown
+
+_FLAGS = ("strict", "defer_loading")
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,11 +18,13 @@ class Origin:
 
     name: str
     namespace: str | None = None
-    is_free_form: bool = False
+    kind: Literal["function", "custom", "tool_search"] = "function"
 
 
 def function_name(name: str, namespace: str | None) -> str:
-    return f"{namespace.removesuffix('__')}__{string(name)}" if namespace else string(name)
+    if not namespace or namespace == "functions":  # the default one, whose tools a prompt calls by their bare names
+        return string(name)
+    return f"{namespace.removesuffix('__')}__{string(name)}"
 
 
 def schema(required: Json, optional: Json | None = None) -> Json:
@@ -32,13 +39,20 @@ class Toolbox:
         self._functions: dict[str, Json] = {}
         self._origins: dict[str, Origin] = {}
 
-    def add(self, origin: Origin, description: str | None, parameters: Json | None, is_strict: object = False) -> None:
+    def add(self, origin: Origin, tool: Json, description: str | None, parameters: Json | None) -> str:
+        """Returns the function's name. ``tool`` is the agent's, whose flags are the same in both APIs."""
         name = function_name(origin.name, origin.namespace)
         if self._origins.setdefault(name, origin) != origin:
             raise Invalid("invalid_request", f"two tools have the name {shown(name)} in a chat; rename one")
         # Some templates fail on a function that lacks either.
         function = {"name": name, "description": description or "", "parameters": parameters or schema({})}
-        self._functions[name] = {"type": "function", "function": function | {"strict": True} if is_strict else function}
+        self._functions[name] = function | {flag: True for flag in _FLAGS if tool.get(flag)}
+        return name
+
+    def definition(self, name: str) -> str:
+        """For the result of the search that found a deferred tool. A continued prompt's start does not have it."""
+        function = omitting(self._functions.get(name, {"name": name}), *_FLAGS)
+        return f"This tool is now available: {orjson.dumps(function).decode()}"
 
     def leave_out(self, kind: str, hosted: tuple[str, ...]) -> bool:
         """Whether a tool of this type is one of the hosted kinds, in any of its versions."""
@@ -70,5 +84,8 @@ class Toolbox:
         """Of the chat request. vLLM refuses a choice among no tools."""
         if not self._functions:
             return {}
-        fields = {"tools": list(self._functions.values()), "tool_choice": self._choice}
+        functions = list(self._functions.values())
+        if "tool_search" in self.left_out:  # nothing would find a deferred tool
+            functions = [omitting(function, "defer_loading") for function in functions]
+        fields = {"tools": [{"type": "function", "function": each} for each in functions], "tool_choice": self._choice}
         return fields | {"parallel_tool_calls": False} if self.is_single else fields

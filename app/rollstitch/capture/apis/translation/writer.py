@@ -57,6 +57,7 @@ class Writer(ABC):
         self.id = ""  # the engine's, which is the capture's response_id
         self.model = str(model or "")
         self.usage = Usage()
+        self.sampling: Json | None = None  # the capture's, by whose limit a cut tool call shows
         self.finish_reason: str | None = None
         self.stopped_at: object = None
         self._open: Kind | None = None
@@ -93,7 +94,7 @@ class Writer(ABC):
 
     @property
     def ending(self) -> Ending:
-        return ending_of_reply(self.finish_reason, 0, None)
+        return ending_of_reply(self.finish_reason, self.usage.generated, self.sampling)
 
     def whole(self, reply: Json) -> Json:
         (choice,) = reply["choices"]
