@@ -26,7 +26,7 @@ class Messages(Translation):
         failure = Failure.of_ours(error)
         # Claude Code answers a 400 by trying ever plainer forms of the request. No form would help these.
         if error.status in (409, 410) or error.code == "rollout_exhausted":
-            failure = Failure(403, failure.message)
+            failure = Failure(403, failure.message, failure.code)
         return worded(failure)
 
 

@@ -20,4 +20,5 @@ def worded(failure: Failure) -> tuple[int, Json]:
         sizes = failure.overflow_sizes()
         status, message = 400, "prompt is too long: " + ("{} tokens > {} maximum".format(*sizes) if sizes else message)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return status, {"type": "error", "error": {"type": kind, "message": message}}
+    details: Json = {"details": {"error_code": failure.code}} if failure.code else {}
+    return status, {"type": "error", "error": {"type": kind, "message": message} | details}

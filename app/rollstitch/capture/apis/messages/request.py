@@ -12,20 +12,21 @@ from rollstitch.capture.apis.translation.refusals import read_each, read_field, 
 from rollstitch.capture.apis.translation.spelling import unsealed
 from rollstitch.capture.apis.translation.tools import Toolbox
 from rollstitch.capture.fields import Json
-from rollstitch.errors import shown
+from rollstitch.errors import Invalid, shown
 
-_TRANSLATED = "system messages tools tool_choice mcp_servers stop_sequences thinking output_config output_format"
+_TRANSLATED = "thread system messages tools tool_choice mcp_servers stop_sequences thinking output_config output_format"
 _IGNORED = (
-    "metadata cache_control context_management container service_tier speed inference_geo diagnostics "
+    "metadata cache_control context_management container resumption service_tier speed inference_geo diagnostics "
     "billing_policy fallbacks fallback_credit_token server_timeout_minutes user_profile_id workspace_id"
 )
 _OWN = (*_TRANSLATED.split(), *_IGNORED.split())
-_REFUSED = ("thread", "resumption", "compaction")  # each stands for a history that Anthropic keeps
+_REFUSED = ("compaction",)
 _BILLING = "x-anthropic-billing-header"  # Claude Code's block for Anthropic's accounts, which changes between calls
 
 
 def chat_of(asked: Json, tools: Toolbox) -> Json:
     options, conversation = Options(asked, _OWN, _REFUSED), Conversation()
+    read_field("thread", asked.get("thread"), _check_thread)
     read_field("thinking", asked.get("thinking"), lambda given: options.think(given["type"] != "disabled"))
     read_field("output_format", asked.get("output_format"), options.format)
     read_field("output_config", asked.get("output_config"), partial(_configure, options))
@@ -41,6 +42,12 @@ def chat_of(asked: Json, tools: Toolbox) -> Json:
     read_field("system", asked.get("system"), partial(_add_system, conversation))
     read_each("messages", asked.get("messages"), partial(_add_message, conversation, tools))
     return options.fields | tools.fields() | conversation.fields(may_resume=True)
+
+
+def _check_thread(thread: Json) -> None:
+    """A request that creates one has the whole history. At this code, Anthropic's SDK sends such a request."""
+    if thread["type"] != "create":
+        raise Invalid("thread_not_found", "no thread is kept; send the whole history")
 
 
 def _configure(options: Options, config: Json) -> None:
