@@ -88,6 +88,14 @@ async def test_an_edited_history_is_stored_as_edited(agent, engine, elsewhere):
     assert [message["content"] for message in sent(engine)] == ["Edited.", "A", "More.", "A", "Last."]
 
 
+async def test_a_rollout_id_that_is_used_again_stores_all_that_it_needs(agent, engine, client, elsewhere):
+    await agent.ask()
+    await client.delete("r")
+    reply = await agent.ask(input=[agent.history[0], {"role": "user", "content": "Quick."}])
+    await elsewhere(previous_response_id=reply.id, input="More.")
+    assert sent(engine)[0]["content"] == "Look at the file.\n\nQuick."
+
+
 async def test_a_reference_stands_for_its_item(agent, engine, elsewhere):
     say(engine, {"reasoning": "Hm"}, {"content": "A"}, {"reasoning": "m."}, call("run"), call("look", "{}", "b", 1))
     await agent.ask()

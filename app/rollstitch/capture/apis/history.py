@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import pairwise
 
 import orjson
 from cachetools import LRUCache
@@ -32,10 +33,14 @@ _ENTRY_BYTES = 1024  # beside its text
 
 @dataclass(frozen=True, slots=True)
 class Input:
-    digest: str  # of the previous response's id and the whole input
-    base: str | None  # the digest of the input that this one extends
+    """A call's items as JSON, with the list left open so that a longer one starts with the same text."""
+
+    digest: str  # of the previous response's id and all of the text
+    size: int  # of all of the text, in bytes
+    count: int  # of the items
     previous_response_id: str | None
-    items: str  # JSON, of those after the base
+    base: str | None  # the digest of an earlier input with which this one starts
+    rest: str  # the text after the base's
 
 
 @dataclass(slots=True)
@@ -49,22 +54,38 @@ class _Rollout:
     def add(self, response_id: str, given: Input, output: list[Json]) -> None:
         if given.digest not in self.inputs:
             self.inputs[given.digest] = given
-            self.size += len(given.items)
+            self.size += len(given.rest)
         if response_id not in self.responses:
             self.responses[response_id] = given.digest, (text := orjson.dumps(output))
             self.size += len(text) + _ENTRY_BYTES
 
     def through(self, response_id: str | None) -> list[Json]:
         """Raises `KeyError` if any link is missing."""
-        pieces: list[str | bytes] = []  # newest first
+        lists: list[str | bytes] = []  # newest first
         inputs = dict(self.inputs)  # each is taken once, as a pushed capture could make a cycle
         while response_id is not None:
             digest, output = self.responses[response_id]
-            pieces += [output, (given := inputs.pop(digest)).items]
-            while given.base is not None:
-                pieces.append((given := inputs.pop(given.base)).items)
-            response_id = given.previous_response_id
-        return [item for piece in reversed(pieces) for item in orjson.loads(piece)]
+            chain = [inputs.pop(digest)]
+            while (base := chain[-1].base) is not None:
+                chain.append(inputs.pop(base))
+            lists += [output, "".join([each.rest for each in reversed(chain)]) + "]"]
+            response_id = chain[0].previous_response_id
+        return [item for text in reversed(lists) for item in orjson.loads(text)]
+
+    def input_of(self, previous_response_id: str | None, items: list[Json], text: memoryview) -> tuple[Input, int]:
+        """On the longest base, and the number of items in that."""
+        running, at, base = xxh3_128(orjson.dumps(previous_response_id)), 0, None
+        for size in sorted({each.size for each in self.inputs.values() if each.size < len(text)}):
+            running.update(text[at:size])
+            at, earlier = size, self.inputs.get(running.hexdigest())
+            # Without a reply after it, it may be from a deleted rollout of this id, which the store no longer has.
+            if earlier and any(map(_is_reply, items[earlier.count : earlier.count + 1])):
+                base = earlier
+        running.update(text[at:])
+        digest, size, known = (base.digest, base.size, base.count) if base else (None, 0, 0)
+        return Input(
+            running.hexdigest(), len(text), len(items), previous_response_id, digest, str(text[size:], "utf-8")
+        ), known
 
 
 class History:
@@ -93,17 +114,19 @@ class History:
         return list(orjson.loads(rollout.responses[response_id][1])) if response_id in rollout.responses else []
 
     async def input_of(self, address: Address, previous_response_id: str | None, items: list[Json]) -> Input:
-        """As it is to be stored. An agent that sends its whole history has sent all before the last reply already."""
+        """As it is to be stored."""
         try:
-            *earlier, (digest, _) = _prefixes(previous_response_id, items)
+            text = memoryview(orjson.dumps(items))[:-1]
         except orjson.JSONEncodeError as error:
             raise Invalid("malformed_body", f"input cannot be stored ({error}); nest it less deeply") from None
         rollout = self._rollout(address)
-        if earlier and earlier[-1][0] not in rollout.inputs:
-            with suppress(Misconfigured):  # with a token that cannot read, the input is stored whole
+        given, known = rollout.input_of(previous_response_id, items, text)
+        # What comes before a reply was the input of a call, which another replica may have served.
+        if any(_is_reply(item) and not _is_reply(before) for before, item in pairwise(items[known:])):
+            with suppress(Misconfigured):  # with a token that cannot read, more is stored
                 await self._catch_up(address, rollout)
-        base, length = next((each for each in reversed(earlier) if each[0] in rollout.inputs), (None, 0))
-        return Input(digest, base, previous_response_id, orjson.dumps(items[length:]).decode())
+            given, _ = rollout.input_of(previous_response_id, items, text)
+        return given
 
     def keep(self, address: Address, capture: Json, given: Input) -> None:
         rollout, output = self._rollout(address), capture["output_items"]
@@ -139,13 +162,5 @@ def _key(address: Address) -> tuple[str, str, int]:
     return address.run, address.rollout_id, address.attempt
 
 
-def _prefixes(previous_response_id: str | None, items: list[Json]) -> list[tuple[str, int]]:
-    """The digest and length of the input before each reply that it holds, and then of all of it."""
-    running, prefixes, was_reply = xxh3_128(orjson.dumps(previous_response_id)), [], True
-    for at, item in enumerate(items):
-        is_reply = item.get("role") == "assistant" or item.get("type") in _REPLY_ITEMS
-        if is_reply and not was_reply:
-            prefixes.append((running.hexdigest(), at))
-        running.update(orjson.dumps(item))
-        was_reply = is_reply
-    return [*prefixes, (running.hexdigest(), len(items))]
+def _is_reply(item: Json) -> bool:
+    return item.get("role") == "assistant" or item.get("type") in _REPLY_ITEMS

@@ -95,11 +95,11 @@ def _add_reply(turn: Turn, content: Any) -> None:
             raise untranslatable(f"an assistant's block of type {shown(kind)}")
 
 
-def _result(result: Json, tools: Toolbox) -> list[Part]:
+def _result(result: Json, tools: Toolbox) -> str | list[Part]:
     content = result.get("content") or ""
     parts: list[Part] = ["Error:"] if result.get("is_error") else []
     if isinstance(content, str):
-        return [*parts, content]
+        return [*parts, content] if parts else content
     for block in content:
         parts += [tools.definition(block["tool_name"])] if block["type"] == "tool_reference" else _parts_of(block)
     return parts

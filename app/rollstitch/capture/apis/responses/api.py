@@ -11,7 +11,7 @@ from rollstitch.capture.apis.responses.request import chat_of
 from rollstitch.capture.apis.responses.writer import ResponseWriter
 from rollstitch.capture.apis.translation.api import Translation
 from rollstitch.capture.apis.translation.failure import Failure
-from rollstitch.capture.apis.translation.refusals import read_each, read_field, string
+from rollstitch.capture.apis.translation.refusals import read_field, string
 from rollstitch.capture.engines.reply import Choice
 from rollstitch.capture.fields import Json
 from rollstitch.errors import Invalid, shown
@@ -50,10 +50,11 @@ class Responses(Translation):
 
     async def _resolved(self, given: Any) -> list[Json]:
         """With the item itself for each reference."""
-        read_each("input", given, dict.keys)
+        if not isinstance(given, list):
+            raise Invalid("invalid_request", f"input is {shown(given)}; send a string or a list")
         items = []
         for at, item in enumerate(given):
-            if item.get("type") == "item_reference" or (len(item) <= 2 and "id" in item and not item.get("type")):
+            if isinstance(item, dict) and item.get("type") in ("item_reference", None) and "role" not in item:
                 items += await self._referred_to(item.get("id"), at)
             else:
                 items.append(item)

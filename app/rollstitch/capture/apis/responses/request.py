@@ -52,18 +52,19 @@ class _ItemReader:
         self.conversation = Conversation()
         self.is_cut = False  # the latest reply's text is unfinished, so the next goes on from it
         self._tools = tools
-        self._latest: Json = {}  # of the assistant's items
+        self._response_id: str | None = None  # of the latest reply, if its items tell
 
     def add(self, item: Json) -> None:
         kind = item.get("type") or "message"
         if kind == "message":
             self._add_message(item)
         elif kind == "function_call":
-            self._turn_of(item).add_call(item["call_id"], name_in(item), object_arguments(string(item["arguments"])))
+            self._turn_of(item).add_call(item["call_id"], name_in(item), object_arguments(item["arguments"]))
         elif kind == "custom_tool_call":
             self._turn_of(item).add_call(item["call_id"], name_in(item), arguments_of(item["input"]))
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            self.conversation.tool_result(item["call_id"], _parts(item["output"]))
+            output = item["output"]
+            self.conversation.tool_result(item["call_id"], output if isinstance(output, str) else _parts(output))
         elif kind == "reasoning":
             self._turn_of(item).reasoning += _reasoning(item)
         elif kind == "tool_search_call" and item.get("execution") == "client":
@@ -81,34 +82,32 @@ class _ItemReader:
         return [name for tool in item["tools"] for name in add_tool(self._tools, tool)]
 
     def _add_message(self, item: Json) -> None:
-        role, parts = item["role"], _parts(item["content"])
+        role, content = item["role"], item["content"]
         if role == "user":
-            self.conversation.user(parts)
+            self.conversation.user(_parts(content))
         elif role == "assistant":
-            self._turn_of(item).text += "".join(map(string, parts))
+            turn = self._turn_of(item)
+            for part in [{"text": content}] if isinstance(content, str) else content:
+                turn.text += part["text"] if "text" in part else string(_part(part))
             self.is_cut = item.get("status") in ("incomplete", "in_progress")
         elif role in ("system", "developer"):
-            self.conversation.system(parts)
+            self.conversation.system(_parts(content))
         else:
             raise ValueError(f"its role is {shown(role)}")
 
     def _turn_of(self, item: Json) -> Turn:
-        conversation, turn = self.conversation, self.conversation.turn
+        conversation, turn, latest = self.conversation, self.conversation.turn, self._response_id
+        if turn is not None and (turn.calls or (latest and (item.get("id") or "").endswith(latest))):
+            return turn
+        self._response_id = response_id_in(item.get("id"))
         if turn is None:
             self.is_cut = False
-        elif not turn.calls and self._starts_a_reply(item, turn):
+        elif (latest and self._response_id) or (turn.text and "role" in item):  # another's id, or a second message
             if not turn.text:  # Codex keeps the reasoning of a stream that failed, and asks again
                 conversation.turn = None
             elif not self.is_cut:
                 conversation.end_turn()
-        self._latest = item
         return conversation.assistant()
-
-    def _starts_a_reply(self, item: Json, turn: Turn) -> bool:
-        own, latest = response_id_in(item.get("id")), response_id_in(self._latest.get("id"))
-        if own and latest:
-            return own != latest
-        return bool(turn.text) and "role" in item  # a reply has one message
 
 
 def _reasoning(item: Json) -> str:

@@ -30,7 +30,7 @@ class Turn:
     calls: list[Json] = field(default_factory=list)
 
     def add_call(self, agent_id: str, name: str, arguments: str) -> None:
-        function = {"name": string(name), "arguments": arguments}
+        function = {"name": name, "arguments": arguments}
         self.calls.append({"id": engine_call_id(agent_id), "type": "function", "function": function})
 
     def message(self) -> Json:
@@ -61,13 +61,14 @@ class Conversation:
         self.end_turn()
         self._said = parts if self._said is None else self._said + parts
 
-    def tool_result(self, agent_id: str, parts: list[Part]) -> None:
+    def tool_result(self, agent_id: str, content: str | list[Part]) -> None:
         """Its images are the user's too, as few templates show a tool's."""
         self.end_turn()
-        text = _BREAK.join([part for part in parts if isinstance(part, str) and part])
-        self._messages.append({"role": "tool", "tool_call_id": engine_call_id(agent_id), "content": text})
-        if images := [part for part in parts if not isinstance(part, str)]:
-            self.user([*images])
+        if not isinstance(content, str):
+            if images := [part for part in content if not isinstance(part, str)]:
+                self.user([*images])
+            content = _BREAK.join([part for part in content if isinstance(part, str) and part])
+        self._messages.append({"role": "tool", "tool_call_id": engine_call_id(agent_id), "content": content})
 
     def assistant(self) -> Turn:
         if self.turn is None:

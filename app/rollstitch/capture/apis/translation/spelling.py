@@ -1,6 +1,7 @@
 """Parts of a reply that an API cannot carry as they are. Each is spelled so that its echo can be read back."""
 
 import base64
+import binascii
 import re
 
 import orjson
@@ -33,7 +34,7 @@ def sealed(reasoning: str) -> str:
 
 def unsealed(seal: str | None) -> str:
     """Empty for another provider's, which no engine could read."""
-    return base64.b64decode(seal[len(_SEAL) :]).decode() if seal and seal.startswith(_SEAL) else ""
+    return binascii.a2b_base64(seal[len(_SEAL) :]).decode() if seal and seal.startswith(_SEAL) else ""
 
 
 def object_arguments(arguments: str) -> str:
