@@ -1,6 +1,7 @@
 """An agent that keeps only text, in front of a scripted engine."""
 
 from contextlib import asynccontextmanager
+from itertools import pairwise
 
 import httpx
 
@@ -57,6 +58,13 @@ class Agent:
     async def outcomes(self):
         records = (await self.client.captures("r")).records
         return [record.metadata["continuation"]["outcome"] for record in records if isinstance(record, Capture)]
+
+    def assert_shown_each_new_message_as_the_template_does(self):
+        decode = self.engine.template.decode
+        for before, call in pairwise(self.engine.log):
+            added = decode(call.prompt[len(before.sequence) :])
+            assert call.request["messages"][-1]["content"] in added
+            assert self.engine.template.render(call.request).endswith(added)
 
     async def assert_one_exact_sample(self):
         trajectory = await self.client.seal("r")

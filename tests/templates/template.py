@@ -24,6 +24,8 @@ IMAGE, IMAGE_TOKENS = "<|image_pad|>", 4
 _MARKUP = re.compile(r"<\|?[/\w:]+\|?>|<\uff5c[^\uff5c]+\uff5c>|\[/?[A-Z_]{4,}\]|\[gMASK\]")
 _LOOPS_OVER_PARTS = re.compile(r"""for \w+ in \w+(\.content|\[['"]content['"]\])""")
 _OPEN_END = "CONTINUE_FINAL_MESSAGE_TAG "
+# As today's tokenizers do, it joins a mark to the word after it, and line ends to the marks before them.
+_PIECES = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = "The user wants me to look at the file, then run the command and say what it does.\n\nDone. More. "
 
 
@@ -143,6 +145,9 @@ def _tokenizer(source, markup):
         spellings.append(start)
         merges.append([written(start[:-1]), written(start[-1:])])
     definition["model"] |= {"vocab": {written(each): at for at, each in enumerate(spellings)}, "merges": merges}
+    split = {"type": "Split", "pattern": {"Regex": _PIECES}, "behavior": "Isolated", "invert": False}
+    bytewise = definition["pre_tokenizer"] | {"use_regex": False}
+    definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [split, bytewise]}
     flags = definition["added_tokens"][0]
     definition["added_tokens"] = [flags | {"id": at, "content": each} for at, each in enumerate(markup, len(spellings))]
     return Tokenizer(json.dumps(definition)).engine, spellings + [each.encode() for each in markup]

@@ -3,10 +3,10 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
-from rollstitch.capture.continuation.joint import spliced
-from rollstitch.capture.continuation.lineage import Note, Parent
+from rollstitch.capture.continuation.joint import Joint
 from tests.capture.continuation.chat import DRIFTING, END_OF_TURN, THEN_MORE, user
 
 NUMBER = {"type": "integer", "enum": [2, 3]}
@@ -45,8 +45,12 @@ async def test_without_drift_the_prompt_is_the_engines_own_and_a_splice_would_be
     plain = await engine.render(second.request)
     assert (first.sequence[-1] == END_OF_TURN) == (max_tokens == 60)
     assert (second.outcome, second.prompt) == ("unchanged", plain) and second.continues(first)
-    parent = Parent("c", Note(**first.capture.metadata["continuation"]), first.sequence)
-    assert await spliced(engine.render, second.request, 1, plain, parent) == plain
+
+    async def render(request):
+        return np.array(await engine.render(request))
+
+    joint = Joint(render, second.request, 1, np.array(plain))
+    assert first.sequence + (await joint.after(np.array(first.sequence), max_tokens == 3)).tolist() == plain
 
 
 async def test_a_chat_with_nothing_new_gets_only_the_next_turns_opening(chat):
@@ -141,9 +145,9 @@ async def test_a_joint_that_cannot_be_proved_gets_the_plain_rendering(chat, engi
     assert second.prompt == await engine.render(second.request)
 
 
-async def test_a_turn_that_ended_on_another_token_is_not_continued(chat):
+async def test_the_agents_own_stop_token_stays_and_the_turn_is_closed_after_it(chat):
     first = await chat.start(stop_token_ids=[81], **DRIFTING)
-    assert (await chat.more(first)).outcome == "unknown_ending"
+    assert (await chat.more(first)).prompt == first.sequence + THEN_MORE
 
 
 async def test_a_tool_choice_that_changes_the_rendering_is_not_spliced_over(chat, engine):

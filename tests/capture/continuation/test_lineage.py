@@ -3,6 +3,7 @@
 from rollstitch.capture.address import Address
 from rollstitch.capture.continuation import lineage
 from rollstitch.capture.continuation.fingerprint import VERSION
+from rollstitch.capture.engines.message import Message
 from rollstitch.capture.recorder import Clients
 from rollstitch.capture.settings import CaptureSettings
 
@@ -16,6 +17,6 @@ async def test_a_large_response_format_takes_its_share_of_the_cache(server, clie
     cache = lineage.Lineage(clients)
     for rollout_id in "abcd":
         await client.push(capture | {"rollout_id": rollout_id})
-        assert (await cache.index(Address(run, rollout_id, 0, ""))).match("f", None)[0] == "c"
+        assert (await cache.index(Address(run, rollout_id, 0, ""))).match("f", Message())[0] == "c"
     await clients.close()
-    assert sorted(rollout_id for _, rollout_id, _ in cache._indexes) == ["c", "d"]
+    assert sorted(rollout_id for _, rollout_id, _ in cache._readings) == ["c", "d"]

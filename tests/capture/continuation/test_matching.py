@@ -121,10 +121,16 @@ async def test_an_engine_without_the_render_route_still_answers(chat, engine):
     assert (await chat.more(first)).outcome == "render_failed"
 
 
-async def test_a_prefilled_reply_is_left_alone(chat):
+@pytest.mark.parametrize("added", ["", " Wait,"])
+async def test_a_cut_reply_is_resumed_from_its_tokens_and_then_continued(chat, client, added):
     first = await chat.start(**DRIFTING)
-    longer = await chat.send(first.messages, continue_final_message=True, add_generation_prompt=False)
-    assert (longer.outcome, longer.capture.continuation_fingerprint) == ("unsupported_request", None)
+    question, prefill = first.messages[0], {"role": "assistant", "content": "aaaaaa" + added}
+    longer = await chat.send([question, prefill], continue_final_message=True, add_generation_prompt=False)
+    whole = prefill | {"content": prefill["content"] + longer.messages[-1]["content"]}
+    last = await chat.send([question, whole, user("More.")])
+    assert len(longer.prompt) - len(first.sequence) == (2 if added else 0)
+    assert longer.continues(first) and last.continues(longer)
+    assert (await client.seal("r")).samples[0].token_ids.tolist() == last.sequence
 
 
 async def test_media_is_never_replaced_by_ids(chat, engine):

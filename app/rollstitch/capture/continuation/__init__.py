@@ -2,5 +2,6 @@
 
 from rollstitch.capture.continuation.continuer import Continuer
 from rollstitch.capture.continuation.plan import Plan
+from rollstitch.capture.continuation.survey import Finding, survey
 
-__all__ = ["Continuer", "Plan"]
+__all__ = ["Continuer", "Finding", "Plan", "survey"]

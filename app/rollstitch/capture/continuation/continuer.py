@@ -2,29 +2,35 @@
 
 import logging
 
+import numpy as np
 import orjson
+from cachetools import TTLCache
 from starlette.types import ASGIApp, Scope
 
 from rollstitch.capture.address import Address
 from rollstitch.capture.asking import Asker
-from rollstitch.capture.continuation.fingerprint import STEERING, fingerprints, reasoning_digest, steering_of, words_of
-from rollstitch.capture.continuation.joint import spliced
-from rollstitch.capture.continuation.lineage import Index, Lineage, Parent
+from rollstitch.capture.continuation.fingerprint import STEERING, after_reply, fingerprints, steering_of, words_of
+from rollstitch.capture.continuation.index import Index
+from rollstitch.capture.continuation.joint import Joint
+from rollstitch.capture.continuation.lineage import Lineage, Parent
 from rollstitch.capture.continuation.outcomes import NotContinued, Outcome
 from rollstitch.capture.continuation.plan import Plan
 from rollstitch.capture.continuation.renderer import Renderer
+from rollstitch.capture.continuation.stand_ins import NO_HISTORY, all_of, stand_in, with_text
 from rollstitch.capture.engines.engine import Engine
 from rollstitch.capture.engines.errors import MISSHAPEN
+from rollstitch.capture.engines.media import has_media
 from rollstitch.capture.engines.sampling import max_tokens_in
 from rollstitch.capture.fields import Json, omitting
 from rollstitch.capture.recorder import Clients, cannot_record
+from rollstitch.capture.upstream import REFRESH_SECONDS
 from rollstitch.errors import RollstitchError, Unavailable
+from rollstitch.wire.arrays import Array
 
 log = logging.getLogger(__name__)
 
 # With any of these, the prompt is not the rendering of the messages, or the reply is not one new message.
 _UNSUPPORTED = (
-    "continue_final_message",
     "echo",
     "input_ids",
     "kv_transfer_params",
@@ -32,24 +38,25 @@ _UNSUPPORTED = (
     "truncate_prompt_tokens",
     "use_beam_search",
 )
+_MOST_MODELS = 1024
 
 
 class Continuer:
     def __init__(self, app: ASGIApp, engine: Engine, clients: Clients) -> None:
         self._app, self._engine, self._lineage = app, engine, Lineage(clients)
+        self._context_limits: TTLCache[str, int] = TTLCache(_MOST_MODELS, REFRESH_SECONDS)
 
     async def plan(self, address: Address, scope: Scope, request: Json, is_side_call: bool) -> Plan:
         """Raises `Unavailable` while the service is down, as the call's ``begin`` would."""
         if is_side_call:
-            return Plan(request, Outcome.SIDE_CALL)
-        plan = Plan(request, Outcome.FIRST_TURN)
+            return Plan(request, Outcome.SIDE_CALL, self._lineage)
+        plan = Plan(request, Outcome.FIRST_TURN, self._lineage)
         try:
-            if (reply_at := _last_reply(request, self._engine)) is None:
-                plan.context = _fingerprints(request, Index())[-1]
-            else:
-                await self._continue(plan, address, Renderer(Asker(self._app, scope), self._engine), reply_at)
+            await self._continue(plan, address, Renderer(Asker(self._app, scope), self._engine))
         except NotContinued as refusal:
             plan.outcome = refusal.cause
+        except MISSHAPEN:  # the engine has the better words for such a request
+            plan.outcome = Outcome.UNSUPPORTED_REQUEST
         except Unavailable as error:
             log.warning("%s/%s cannot be read: %a", address.run, address.rollout_id, str(error))
             raise cannot_record() from None
@@ -58,52 +65,80 @@ class Continuer:
             plan.outcome = Outcome.HISTORY_UNREADABLE
         return plan
 
-    async def _continue(self, plan: Plan, address: Address, renderer: Renderer, reply_at: int) -> None:
-        request, index = plan.request, await self._lineage.index(address)
-        chain = _fingerprints(request, index)
+    async def _continue(self, plan: Plan, address: Address, renderer: Renderer) -> None:
+        request, messages = plan.request, plan.request["messages"]
+        has_prefill = _has_prefill(request, self._engine)
+        replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        index = await self._lineage.index(address) if replies else Index()
+        chain = fingerprints(request, index.what_was_written)
         plan.context = chain[-1]
-        call_id, note = index.match(chain[reply_at], reasoning_digest(words_of(request["messages"][reply_at])))
-        if any(map(_has_media, request["messages"])):  # ids alone would not carry it
-            raise NotContinued(Outcome.MEDIA)
-        parent = await self._lineage.parent(address, call_id, note)
-        plain = await renderer.render(request)
-        if plain[: len(parent.sequence)] == parent.sequence:
-            plan.outcome, plan.prompt = Outcome.UNCHANGED, plain
-        else:
-            await _check_steering(renderer, request, plain, parent)
-            prompt = await spliced(renderer.render, request, reply_at, plain, parent)
-            # Given ids, vLLM would quietly shorten the reply. It works out a default max_tokens from them itself.
-            if len(prompt) + (max_tokens_in(request) or 1) > await renderer.context_limit():
-                raise NotContinued(Outcome.CONTEXT_LIMIT)
-            plan.outcome, plan.prompt, plan.added = Outcome.SPLICED, prompt, self._engine.as_prompt(prompt)
-        plan.parent_call_id = call_id
+        if has_prefill:
+            plan.context, plan.prefill = chain[replies.pop()], words_of(messages[-1])
+            if resumed := index.resumed(plan.context, plan.prefill):
+                call_id, note, added = resumed
+                plan.parent, plan.resumes_parent = await self._lineage.parent(address, call_id, note), True
+                await self._resume(plan, plan.parent, added, renderer)
+                return
+        if replies:
+            reply_at = replies[-1]
+            echo = words_of(messages[reply_at])
+            call_id, note = index.match(after_reply(chain[reply_at], echo, messages[reply_at].get("name")), echo)
+            plan.parent = await self._lineage.parent(address, call_id, note)
+            await self._extend(plan, plan.parent, reply_at, renderer)
+
+    async def _extend(self, plan: Plan, parent: Parent, reply_at: int, renderer: Renderer) -> None:
+        _check_ids_suffice(plan.request)
+        plan.prompt = await renderer.render(plan.request)
+        if parent.starts(plan.prompt):
+            plan.outcome = Outcome.UNCHANGED
+            return
+        joint = Joint(renderer.render, plan.request, reply_at, plan.prompt)
+        await self._splice(plan, parent, await joint.after(parent.sequence, parent.note.is_cut), renderer)
+
+    async def _resume(self, plan: Plan, parent: Parent, added: str, renderer: Renderer) -> None:
+        """After a stand-in comes the agent's text, and the end of the turn if the engine cannot leave one open."""
+        _check_ids_suffice(plan.request)
+        found = await stand_in(renderer.render, plan.request, with_text({"role": "assistant"}, added), [])
+        if found is None:
+            raise NotContinued(Outcome.JOINT_UNPROVED)
+        await self._splice(plan, parent, found.after, renderer)
+
+    async def _splice(self, plan: Plan, parent: Parent, new: Array, renderer: Renderer) -> None:
+        await _check_steering(renderer, plan.request, parent)
+        prompt = np.concatenate([parent.sequence, new])
+        # Given ids, vLLM would quietly shorten the reply. It works out a default max_tokens from them itself.
+        needed, model = len(prompt) + (max_tokens_in(plan.request) or 1), str(plan.request.get("model"))
+        if needed > (limit := self._context_limits.get(model, 0)):
+            limit = self._context_limits[model] = await renderer.context_limit()
+        if needed > limit:
+            raise NotContinued(Outcome.CONTEXT_LIMIT)
+        ids = orjson.Fragment(orjson.dumps(prompt, option=orjson.OPT_SERIALIZE_NUMPY))
+        plan.outcome, plan.prompt, plan.added = Outcome.SPLICED, prompt, self._engine.as_prompt(ids)
 
 
-def _last_reply(request: Json, engine: Engine) -> int | None:
-    try:
-        roles = [message["role"] for message in request["messages"]]
-        loses_reply = roles[-1] == "assistant" and not engine.renders_last_reply
-    except MISSHAPEN:  # the engine has the better words for such a request
-        raise NotContinued(Outcome.UNSUPPORTED_REQUEST) from None
-    if loses_reply or request.get("add_generation_prompt") is False or any(map(request.get, _UNSUPPORTED)):
+def _has_prefill(request: Json, engine: Engine) -> bool:
+    """Raises for a request that asks neither for a new reply nor for the rest of a reply's text."""
+    last = request["messages"][-1]
+    if has_prefill := bool(request.get("continue_final_message")):
+        is_supported = last["role"] == "assistant" and not (last.get("tool_calls") or last.get("name"))
+    else:
+        loses_reply = last["role"] == "assistant" and not engine.renders_last_reply
+        is_supported = not loses_reply and request.get("add_generation_prompt") is not False
+    if not is_supported or any(map(request.get, _UNSUPPORTED)):
         raise NotContinued(Outcome.UNSUPPORTED_REQUEST)
-    return max((at for at, role in enumerate(roles) if role == "assistant"), default=None)
+    return has_prefill
 
 
-def _fingerprints(request: Json, index: Index) -> list[str]:
-    try:
-        return fingerprints(request, index.was_reasoned)
-    except MISSHAPEN:  # the engine has the better words for such a request
-        raise NotContinued(Outcome.UNSUPPORTED_REQUEST) from None
+def _check_ids_suffice(request: Json) -> None:
+    """With media, vLLM's chat route ignores ids, and SGLang's takes them and drops the media."""
+    if has_media(request):
+        raise NotContinued(Outcome.MEDIA)
 
 
-def _has_media(message: Json) -> bool:
-    parts = message.get("content")
-    return isinstance(parts, list) and any(isinstance(part, dict) and part.get("type") != "text" for part in parts)
-
-
-async def _check_steering(renderer: Renderer, request: Json, plain: list[int], parent: Parent) -> None:
+async def _check_steering(renderer: Renderer, request: Json, parent: Parent) -> None:
     if steering_of(request) != parent.note.steering:
-        unsteered = omitting(request, *STEERING)
-        if await renderer.render(unsteered | orjson.loads(parent.note.steering)) != plain:
+        now = omitting(request, "continue_final_message", "add_generation_prompt") | {"messages": NO_HISTORY}
+        before = omitting(now, *STEERING) | orjson.loads(parent.note.steering)
+        one, other = await all_of(renderer.render(now), renderer.render(before))
+        if not np.array_equal(one, other):
             raise NotContinued(Outcome.RENDERING_CHANGED)

@@ -8,6 +8,7 @@ from rollstitch.capture.asking import Asker, context_in
 from rollstitch.capture.continuation.outcomes import NotContinued, Outcome
 from rollstitch.capture.engines.engine import Engine
 from rollstitch.capture.fields import Json, omitting
+from rollstitch.wire.arrays import Array, naturals
 
 log = logging.getLogger(__name__)
 Answer = TypeVar("Answer")
@@ -20,9 +21,10 @@ class Renderer:
     def __init__(self, asker: Asker, engine: Engine) -> None:
         self._asker, self._engine = asker, engine
 
-    async def render(self, request: Json) -> list[int]:
-        body = omitting(request, *_NOT_RENDERED)
-        return await self._ask(self._engine.render_path, body, lambda reply: list(reply[self._engine.rendered_ids]))
+    async def render(self, request: Json) -> Array:
+        engine = self._engine
+        body = omitting(request, *_NOT_RENDERED, *engine.ignored_by_chat)
+        return await self._ask(engine.render_path, body, lambda reply: naturals(reply[engine.rendered_ids]))
 
     async def context_limit(self) -> int:
         return await self._ask("/v1/models", None, context_in)
@@ -31,5 +33,5 @@ class Renderer:
         try:
             return read(await self._asker.ask(path, request))
         except Exception as error:  # whatever the engine raises here, the call itself may still work
-            log.warning("%s failed, so the prompt is the plain rendering: %a", path, str(error))
+            log.warning("%s failed: %a", path, str(error))
             raise NotContinued(Outcome.RENDER_FAILED) from None

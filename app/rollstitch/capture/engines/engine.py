@@ -18,9 +18,10 @@ class Engine(ABC):
     render_path: ClassVar[str]  # takes a chat, and gives the ids of its prompt
     rendered_ids: ClassVar[str]  # the field that holds them
     renders_last_reply: ClassVar[bool]  # a chat that ends with a reply has it as an assistant's turn
+    ignored_by_chat: ClassVar[tuple[str, ...]] = ()  # fields that only the render route would heed
 
     @abstractmethod
-    def as_prompt(self, ids: list[int]) -> Json:
+    def as_prompt(self, ids: object) -> Json:
         """The fields that make a chat take these ids in place of its rendering."""
 
     @abstractmethod

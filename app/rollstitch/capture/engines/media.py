@@ -39,6 +39,10 @@ def media_spans(request: Json, replied: Placeholders, model_call_id: str) -> lis
     return [{"offset": offset, "length": length, "digest": digest} for (offset, length), digest in spans] or None
 
 
+def has_media(request: Json) -> bool:
+    return bool(_parts(request))
+
+
 def _counts(by_modality: dict[str, list[Any]]) -> dict[str, int]:
     return {modality: len(each) for modality, each in by_modality.items()}
 

@@ -21,8 +21,9 @@ class Sglang(Engine):
     count_path = "/v1/tokenize"
     streams_live = False  # its chat streams can drop logprobs, and send their ids only at the end
     render_path, rendered_ids, renders_last_reply = "/v1/tokenize", "tokens", False
+    ignored_by_chat = ("add_generation_prompt",)
 
-    def as_prompt(self, ids: list[int]) -> Json:
+    def as_prompt(self, ids: object) -> Json:
         return {"input_ids": ids}
 
     async def describe(self, prober: Prober, profile: Profile) -> None:

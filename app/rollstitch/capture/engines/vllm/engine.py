@@ -30,7 +30,7 @@ class Vllm(Engine):
     streams_live = True
     render_path, rendered_ids, renders_last_reply = f"{CHAT}/render", "token_ids", True
 
-    def as_prompt(self, ids: list[int]) -> Json:
+    def as_prompt(self, ids: object) -> Json:
         return {"kv_transfer_params": {"prompt_token_ids": ids}}
 
     async def describe(self, prober: Prober, profile: Profile) -> None:
