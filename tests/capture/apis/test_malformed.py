@@ -31,7 +31,7 @@ REQUESTS = {
         "instructions": "A",
         "input": [
             r.said("user", "B"),
-            r.thought("C", id="rs_0_x"),
+            r.thought("C", id="rs_1"),
             r.said("assistant", "D", id="msg_0_x"),
             r.called("a", namespace="files"),
             r.output("a", [{"type": "input_image", "image_url": "data:,"}]),
