@@ -1,6 +1,7 @@
 import pytest
 
 from rollstitch import assemble
+from rollstitch.assembly.link import Linker
 from rollstitch.capture.engines import read_reply
 
 CAT, DOG, SCREEN = "data:image/png;base64,Y2F0", "data:image/png;base64,ZG9n", "file:///screen.png"
@@ -50,6 +51,47 @@ def test_media_behind_an_address_may_have_changed_and_so_never_chain(request_):
 
 def test_the_same_image_processed_otherwise_is_another_image():
     assert not do_chain(chat(CAT), chat(CAT) | {"mm_processor_kwargs": {"do_resize": False}})
+
+
+def screenshots(*urls):
+    """A call for each, whose chat has all so far."""
+    calls = []
+    for count in range(1, len(urls) + 1):
+        request = {"messages": [message for url in urls[:count] for message in chat(url)["messages"]]}
+        calls.append(capture(request, f"c{count}", ([1, 9, 9, 5] * count)[:-1], created_at=count))
+    return calls
+
+
+def test_a_chat_that_gains_images_is_one_sample_in_which_each_follows_the_turns_that_lack_it():
+    trajectory = assemble(screenshots(CAT, DOG, CAT, DOG))
+    (sample,) = trajectory.samples
+    assert not trajectory.breaks and [span["offset"] for span in sample.media] == [0, 5, 9, 13]
+    assert [len(item["media"]) for item in trajectory.response["output"]] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("changed", [0, 1])
+@pytest.mark.parametrize("stated", [{}, {"parent_call_id": "c2"}])
+def test_a_changed_earlier_image_breaks_the_chain(changed, stated):
+    urls = [DOG if at == changed else CAT for at in range(3)]
+    trajectory = assemble([*screenshots(CAT, CAT), screenshots(*urls)[2] | stated], mode="forest")
+    assert trajectory.calls[2].parent_call_id == [None, "c1"][changed]
+    assert len(trajectory.samples) == 2
+
+
+def test_the_check_catches_a_chain_across_a_changed_image(monkeypatch):
+    monkeypatch.setattr(Linker, "stated_parent", lambda self, call: self._by_id.get("c1"))
+    trajectory = assemble([*screenshots(CAT), screenshots(DOG, CAT)[1] | {"parent_call_id": "c1"}])
+    assert [reason.code for reason in trajectory.mask_reasons] == ["unsafe_projection"]
+
+
+def test_one_span_for_all_of_a_chats_media_chains_only_with_its_equal():
+    def samples(*digests):
+        spans = [{"media": [{"offset": 0, "length": 1, "digest": f"unplaced:{digest}"}]} for digest in digests]
+        calls = [call | span for call, span in zip(screenshots(CAT, CAT), spans, strict=True)]
+        return [sample.media for sample in assemble(calls, mode="forest").samples]
+
+    assert samples("a", "a") == [[{"offset": 0, "length": 1, "digest": "unplaced:a"}]]
+    assert len(samples("a", "b")) == 2
 
 
 def test_the_engines_placeholders_are_the_spans():

@@ -57,7 +57,9 @@ class Agent:
 
     async def outcomes(self):
         records = (await self.client.captures("r")).records
-        return [record.metadata["continuation"]["outcome"] for record in records if isinstance(record, Capture)]
+        return [
+            each.metadata["continuation"]["outcome"] for each in records if isinstance(each, Capture) and each.metadata
+        ]
 
     def assert_shown_each_new_message_as_the_template_does(self):
         decode = self.engine.template.decode

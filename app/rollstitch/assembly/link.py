@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from rollstitch.ledger.log import Call
 from rollstitch.ledger.tree import Segment
-from rollstitch.records.media import Span
+from rollstitch.records.media import Span, along, are_ordered
 
 
 class _Endings:
@@ -53,10 +53,14 @@ class Linker:
         self._by_id = {call.id: call for call in calls}
         # For a call with media: where each span starts, and a number for each prefix of its list of spans.
         self._media: dict[Call, tuple[list[int], list[int]]] = {}
+        self._ordered: set[Call] = set()  # their spans have no places, so a parent may have any number of the first
         numbers: dict[tuple[int, Span], int] = {}
         for call in (*calls, *empty):
             if call.fields.get("media"):
                 spans, prefixes = call.media, [0]
+                if are_ordered(spans):
+                    self._ordered.add(call)
+                    spans = [(0, 1, digest) for _, _, digest in spans]
                 for span in spans:
                     prefixes.append(numbers.setdefault((prefixes[-1], span), len(numbers) + 1))
                 self._media[call] = [span[0] for span in spans], prefixes
@@ -78,7 +82,10 @@ class Linker:
         if parent is None or parent.length > call.prompt_length:
             return None
         same_ids = call.segment.holding(parent.length) is parent.segment
-        same_media = self._media_within(call, parent.length) == self._media_within(parent, parent.length)
+        seen = self._media_within(parent, parent.length)
+        same_media = (
+            seen in self._media[call][1] if call in self._ordered else seen == self._media_within(call, parent.length)
+        )
         return parent if same_ids and same_media else None
 
     def inferred_parents(self, call: Call) -> list[Call]:
@@ -86,6 +93,8 @@ class Linker:
         if not self._media:
             return self._endings[0].longest(call.segment, call.prompt_length)
         offsets, prefixes = self._media.get(call, ([], [0]))
+        if call in self._ordered:
+            offsets = [call.prompt_length] * len(offsets)
         for media, limit in zip(prefixes[::-1], [*offsets, call.prompt_length][::-1], strict=True):
             endings = self._endings.get(media)
             if endings and (found := endings.longest(call.segment, min(limit, call.prompt_length))):
@@ -113,6 +122,10 @@ class Forest:
             path.append(call)
             call = self.parent.get(call)
         return path[::-1]
+
+    def media_of(self, call: Call) -> list[Span]:
+        """As its sample would have them."""
+        return along((each.length, each.media) for each in self.path_to(call)) if call.fields.get("media") else []
 
 
 def link(calls: list[Call], empty: list[Call], captured: dict[str, Call]) -> Forest:

@@ -8,6 +8,7 @@ import numpy as np
 from rollstitch.ledger.export import logprobs_of
 from rollstitch.ledger.log import Call, Payload
 from rollstitch.records.carrier import Carrier
+from rollstitch.records.media import along
 from rollstitch.records.trajectory import Sample, Turn
 from rollstitch.wire.arrays import FLOAT32, INT32, as_float32
 
@@ -40,12 +41,18 @@ def project(
         np.frombuffer(logprobs, FLOAT32),
         turns,
         weight_versions=versions,
-        media=sorted(leaf.fields.get("media") or (), key=lambda span: span["offset"]),
+        media=_media(calls) if leaf.fields.get("media") else [],
     )
     if carrying := [call for call in calls if call.carried]:
         sample.top_logprobs = _joined(leaf.length, [(call, payloads[call].top_logprobs) for call in carrying])
         sample.sampling_mask = _joined(leaf.length, [(call, payloads[call].sampling_mask) for call in carrying])
     return sample
+
+
+def _media(calls: list[Call]) -> list[dict[str, Any]]:
+    spans = sorted(calls[-1].fields["media"], key=lambda span: span["offset"])
+    placed = along((call.length, call.media) for call in calls)
+    return [span | {"offset": offset} for span, (offset, _, _) in zip(spans, placed, strict=True)]
 
 
 def _turn(call: Call, payload: Payload) -> Turn:

@@ -1,18 +1,42 @@
-"""Media spans. Equal placeholder ids under different digests are different tokens."""
+"""Media spans. Equal placeholder ids under different digests are different tokens.
 
+An engine does not say where a chat's media are, only their order is known. Their spans then have `ORDERED` digests, and
+each stands somewhere before its medium. Placeholders are filled in order, so where one call's ids start with another's,
+the media that it has beyond the other's come after those ids.
+"""
+
+from collections.abc import Iterable
 from itertools import zip_longest
 from typing import Any
 
 Span = tuple[int, int, str]  # offset, length, digest
+ORDERED = "ordered:"
 
 
 def sorted_spans(media: list[dict[str, Any]] | None) -> list[Span]:
     return sorted((span["offset"], span["length"], span["digest"]) for span in media or ())
 
 
+def are_ordered(spans: list[Span]) -> bool:
+    return all(span[2].startswith(ORDERED) for span in spans)
+
+
+def along(chain: Iterable[tuple[int, list[Span]]]) -> list[Span]:
+    """The last call's spans, from each call's length and spans. An ordered one moves past the calls that lack it."""
+    lengths, media = zip(*chain, strict=True)
+    if not are_ordered(media[-1]):
+        return list(media[-1])
+    placed: list[Span] = []
+    for before, spans in zip((-1, *lengths), media, strict=False):
+        placed += [(before + 1 + at, 1, digest) for at, (_, _, digest) in enumerate(spans[len(placed) :])]
+    return placed
+
+
 def shared_length(one: list[Span], other: list[Span], limit: int) -> int:
     """How many of the first ``limit`` positions come before any difference between two prompts' media."""
     differing = next((pair for pair in zip_longest(one, other) if pair[0] != pair[1]), ())
+    if None in differing and are_ordered(one) and are_ordered(other):
+        return limit
     return min([limit, *(span[0] for span in differing if span)])
 
 

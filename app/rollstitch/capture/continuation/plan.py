@@ -17,6 +17,7 @@ from rollstitch.capture.continuation.fingerprint import (
 from rollstitch.capture.continuation.index import METADATA_KEY, Note
 from rollstitch.capture.continuation.lineage import Lineage, Parent
 from rollstitch.capture.continuation.outcomes import CALLS, Outcome
+from rollstitch.capture.engines.media import is_same_when_sent_again
 from rollstitch.capture.engines.message import Message
 from rollstitch.capture.engines.reply import Choice
 from rollstitch.capture.fields import Json
@@ -40,7 +41,10 @@ class Plan:
 
     def mark(self, captures: list[Json]) -> None:
         ran = captures[0]["prompt_token_ids"]
-        if self.outcome in _CONTINUED and (self.prompt is None or not np.array_equal(ran, self.prompt)):
+        if self.outcome is Outcome.MEDIA:
+            if self.parent and self.parent.starts(ran) and is_same_when_sent_again(self.request):
+                self.outcome = Outcome.UNCHANGED
+        elif self.outcome in _CONTINUED and (self.prompt is None or not np.array_equal(ran, self.prompt)):
             self.outcome = Outcome.IDS_IGNORED
         CALLS.labels(self.outcome).inc()
         for capture in captures:

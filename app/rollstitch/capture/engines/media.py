@@ -5,7 +5,8 @@ from typing import Any
 import orjson
 import xxhash
 
-from rollstitch.capture.fields import Json
+from rollstitch.capture.fields import Json, omitting
+from rollstitch.records.media import ORDERED
 
 Placeholders = dict[str, list[tuple[int, int]]]  # the offset and length of each medium, by modality
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
@@ -22,11 +23,14 @@ def placeholders_in(given: Json) -> Placeholders:
 
 
 def media_spans(request: Json, replied: Placeholders, model_call_id: str) -> list[Json] | None:
-    """Each medium in its place. Where the engine gives no places, one span on the first token stands for them all."""
+    """Each medium in its place. A chat's have only an order, and for any others one span stands for them all."""
     if features := request.get("features"):
         places, digests = placeholders_in(features["mm_placeholders"]), features["mm_hashes"]
     elif not (parts := _parts(request)):
         return None
+    elif parts == _chat_parts(request):
+        named = (ORDERED + _digest(part, request, model_call_id) for part in parts)
+        return [{"offset": at, "length": 1, "digest": digest} for at, digest in enumerate(named)]
     else:
         places, digests = replied, {}
         if replied:
@@ -43,6 +47,10 @@ def has_media(request: Json) -> bool:
     return bool(_parts(request))
 
 
+def is_same_when_sent_again(request: Json) -> bool:
+    return _is_inline(_parts(request))
+
+
 def _counts(by_modality: dict[str, list[Any]]) -> dict[str, int]:
     return {modality: len(each) for modality, each in by_modality.items()}
 
@@ -53,15 +61,19 @@ def _digest(media: object, request: Json, model_call_id: str) -> str:
     return xxhash.xxh3_128_hexdigest(orjson.dumps(described, option=orjson.OPT_SORT_KEYS))
 
 
-def _parts(request: Json) -> list[Any]:
+def _chat_parts(request: Json) -> list[Json]:
     contents = [message.get("content") for message in request.get("messages") or ()]
-    parts = [part for content in contents if isinstance(content, list) for part in content if _is_media(part)]
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return [omitting(part, "cache_control") for part in parts if _is_media(part)]
+
+
+def _parts(request: Json) -> list[Any]:
     prompt = request.get("prompt")
     if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
         holders = [request, *(each for each in prompt if isinstance(each, dict))]
     else:
         holders = [request, prompt] if isinstance(prompt, dict) else [request]
-    return parts + [holder[name] for holder in holders for name in _MEDIA_FIELDS if holder.get(name)]
+    return _chat_parts(request) + [holder[name] for holder in holders for name in _MEDIA_FIELDS if holder.get(name)]
 
 
 def _is_media(part: object) -> bool:
