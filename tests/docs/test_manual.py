@@ -16,6 +16,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+RUN_HERE = [page for page in PAGES if page.name != "agents.md"]  # tests/agents runs that one, with the real agents
 HUB_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FENCE = re.compile(r"^```(python|sh|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 STAND_INS = r"""
@@ -59,7 +60,7 @@ def command_for(kind, text):
     return ["bash", "-c", STAND_INS + re.sub(r" &$", "", typed, flags=re.MULTILINE)]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=name_of)
+@pytest.mark.parametrize("page", [page for page in RUN_HERE if snippets(page)], ids=name_of)
 def test_a_pages_snippets_run_and_print_what_it_says(page, start_server, tmp_path, tokenizer_file):
     source = "".join(text for _, text in snippets(page))
     if "nemo_gym" in source and importlib.util.find_spec("nemo_gym") is None:
