@@ -24,7 +24,8 @@ MEASURES = {
     "timings.load": ["cold", "stall", "waiting"],
     "timings.sizes": ["storage", "seal_memory"],
     "timings.fields": ["forest", "fields"],
-    "timings.capture": ["capture", "proxy", "readers"],
+    "timings.capture": ["capture", "readers"],
+    "timings.proxy": ["proxy"],
     "timings.chat": ["chat"],
     "timings.evidence": ["evidence"],
     "timings.interfaces": ["interfaces"],
@@ -37,6 +38,7 @@ MEASURES = {
 }
 MODULE_OF = {name: module for module, names in MEASURES.items() for name in names}
 WORKLOADS = ["short", "agent", "long", "heads", "routes", "seal", "json", "msgpack", "delete", "extract"]
+WORKLOADS += ["calls", "tokens", "renderings"]  # the parts of `proxy`
 _REDIS = {"redis-server": REDIS_SERVER, "the redis extra": find_spec("redis")}
 NEEDS = dict.fromkeys(["redis", "interfaces", "crashes", "races"], _REDIS) | {
     "chat": {"the tokenizer extra": find_spec("tokenizers")},
@@ -48,7 +50,7 @@ def main() -> None:
     flags = read_flags()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # for thousands of connections
-    peers = [name for name in ("nemo_gym", "verifiers") if find_spec(name)]
+    peers = [name for name in ("nemo_gym", "verifiers", "rllm_model_gateway") if find_spec(name)]
     versions = ", ".join(f"{name} {version(name)}" for name in ("rollstitch", *peers))
     print(f"{versions}; Python {platform.python_version()}; {os.cpu_count()} cores ({platform.machine()}).")
     print(f"Medians of {flags.repeats} after a warm-up; seed {flags.seed}; scale {flags.scale:g}.")

@@ -36,6 +36,10 @@ SEAL_MEMORY = within(64, 16, " MB")
 FOREST = within(2, 1.2)
 FIELDS = {"push": within(5, 2), "seal": within(3, 1.5)}
 CAPTURE = within(2, 1.2)
+GATEWAY_ALONE, GATEWAY_CROWD = Target(4, 8), Target(8, 20)
+RELAY = within(2, 1.3)
+APIS = within(1.5, 1.1)
+RENDERS = within(2, 0, unit="")
 CHAT, CHAT_MEMORY = within(1.5, 0.5), within(1.5, 1.2)
 EVIDENCE = within(3, 1.5)
 

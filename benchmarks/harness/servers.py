@@ -89,12 +89,13 @@ def serving(store: Path | str, *flags: str) -> AbstractContextManager[Server]:
     return running("rollstitch", "serve", *place, "--log-level", "warning", *flags)
 
 
-def serve_app(app: Any) -> None:
+def serve_app(app: Any, lifespan: str = "off") -> None:
     """The other end of `running`, for an ASGI app."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=600)).run([listener])
+        config = uvicorn.Config(app, log_level="warning", lifespan=lifespan, timeout_keep_alive=600)
+        uvicorn.Server(config).run([listener])
 
 
 def wait_until(holds: Callable[[], object], what: str, *passing: type[Exception]) -> None:

@@ -82,6 +82,9 @@ def _serve(seed: int) -> None:
     _, exchanges = proxied_calls(seed)
 
     async def app(scope, receive, send) -> None:
+        if scope["path"] == "/health":
+            await respond(send, 200, [], b"")
+            return
         _, stream, turn = dict(scope["headers"])[b"authorization"].split()
 
         async def whole_request() -> None:

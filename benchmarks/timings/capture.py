@@ -7,17 +7,16 @@ from collections.abc import AsyncIterator, Awaitable, Iterator
 from functools import partial
 from typing import Any
 
-import httpx
 import orjson
 
 from benchmarks import targets
 from benchmarks.harness import ours
 from benchmarks.harness.report import Cells, Row, milliseconds
 from benchmarks.harness.rounds import Figures, Options, Stopwatch, fresh_ids, medians, timed
-from benchmarks.harness.servers import running, serving
+from benchmarks.harness.servers import serving
 from benchmarks.harness.workloads import AGENT, HEADS, Call, Rollout, check, expected_sample, one_rollout
-from benchmarks.peers.engine import Exchange, engine, exchange_for, proxied_calls
-from rollstitch import AsyncClient, Client, assemble
+from benchmarks.peers.engine import Exchange, engine, exchange_for
+from rollstitch import AsyncClient, assemble
 from rollstitch.capture.engines import ReplyReader
 from rollstitch.capture.middleware import CaptureMiddleware
 
@@ -99,33 +98,6 @@ async def baseline(client: AsyncClient, rollout: Rollout, exchanges: list[Exchan
     ours.check_trajectories([rollout], [await client.seal(id_)])
     parses, pushes = zip(*times, strict=True)
     return {"parse": statistics.median(parses), "pushes": statistics.median(pushes)}
-
-
-def proxy(options: Options) -> Iterator[Cells]:
-    """The median `agent` call through `rollstitch proxy`, beside the same call made straight to the engine."""
-
-    def post(base_url: str, stream: bool, turn: int) -> None:
-        headers = {"authorization": f"Bearer {stream} {turn}", "content-type": "application/json"}
-        content = exchanges[stream][turn].request
-        http.post(f"{base_url}/chat/completions", content=content, headers=headers).raise_for_status()
-
-    rollout, exchanges = proxied_calls(options.seed)
-    yield "An `agent` call", "Straight", "Through the proxy"
-    with (
-        serving(options.new_store()) as service,
-        running("benchmarks.peers.engine", str(options.seed)) as upstream,
-        running("rollstitch", "proxy", "--port", "0", "--upstream", upstream.url, "--url", service.url) as relay,
-        Client(service.url) as client,
-        httpx.Client(timeout=60, trust_env=False) as http,
-    ):
-        for stream in exchanges:
-            straight, proxied = [], []
-            for rollout_id in fresh_ids(options.repeats + 1):
-                for times, url in ((straight, f"{upstream.url}/v1"), (proxied, client.base_url(relay.url, rollout_id))):
-                    times += [timed(post, url, stream, turn)[0] for turn in range(AGENT.turns)]
-                ours.check_trajectories([rollout], [client.seal(rollout_id)])
-            middles = (milliseconds(statistics.median(times[AGENT.turns :])) for times in (straight, proxied))
-            yield "Streamed, 400 events" if stream else "Plain", *middles
 
 
 def readers(options: Options) -> Iterator[Cells]:
