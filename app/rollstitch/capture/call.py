@@ -8,6 +8,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -18,6 +19,7 @@ from rollstitch.capture.engines import EngineFailed, ReplyReader, Uncapturable
 from rollstitch.capture.engines.profile import Profile
 from rollstitch.capture.fields import Json, omitting
 from rollstitch.capture.preparing import Prepared, Preparer, Request
+from rollstitch.capture.prompts import Prompts
 from rollstitch.capture.recorder import Recorder
 from rollstitch.capture.relay import Relay, relay_for
 from rollstitch.capture.settings import CaptureSettings
@@ -35,8 +37,15 @@ class _Exhausted(Invalid):
 
 class Call:
     def __init__(
-        self, settings: CaptureSettings, preparer: Preparer, recorder: Recorder, request: Request, upstreams: Upstreams
+        self,
+        settings: CaptureSettings,
+        preparer: Preparer,
+        recorder: Recorder,
+        request: Request,
+        upstreams: Upstreams,
+        prompts: Prompts,
     ) -> None:
+        self._read_long = partial(prompts.read, request.address)
         self._settings, self._preparer, self._recorder, self._request = settings, preparer, recorder, request
         self._api, self._upstreams, self._upstream = request.api, upstreams, upstreams.of(request.address)
         # Until it has begun. An engine may answer without asking for the body, as for a wrong key.
@@ -121,7 +130,7 @@ class Call:
         if self._over.is_set():
             return
         if message["type"] == "http.response.start":
-            self._relay = relay_for(message, self._api, self._dialect, self._reader, self._send)
+            self._relay = relay_for(message, self._api, self._dialect, self._reader, self._read_long, self._send)
             if self._has_begun:
                 self._relay.headers.append((b"x-model-call-id", self._recorder.call_id.encode()))
             await self._relay.open()

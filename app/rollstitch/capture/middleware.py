@@ -24,6 +24,7 @@ from rollstitch.capture.engines.served import ENGINES, GENERATING_PATHS
 from rollstitch.capture.fields import Json, omitting
 from rollstitch.capture.meters import metered
 from rollstitch.capture.preparing import Preparer, Request, count_tokens
+from rollstitch.capture.prompts import Prompts
 from rollstitch.capture.recorder import Clients, Recorder
 from rollstitch.capture.settings import CaptureSettings
 from rollstitch.capture.upstream import Upstreams
@@ -56,6 +57,7 @@ class CaptureMiddleware:
         self._upstreams = Upstreams(upstream_of)
         self._clients = Clients(self.settings, token)
         self._history = History(self._clients.of)
+        self._prompts = Prompts(self.settings.memory_mb * 2**20)
         self._preparer = Preparer(app, self.settings, self._clients)
 
     async def close(self) -> None:
@@ -103,9 +105,8 @@ class CaptureMiddleware:
                 is_side_call = _is_side_call(scope) or address.is_side
                 fields = await self._read(address, api, scope, receive)
                 recorder = Recorder(self._clients, address, fields, is_side_call, tally)
-                call = Call(
-                    self.settings, self._preparer, recorder, Request(address, api, scope, fields), self._upstreams
-                )
+                request = Request(address, api, scope, fields)
+                call = Call(self.settings, self._preparer, recorder, request, self._upstreams, self._prompts)
             except RollstitchError as error:
                 await refuse(send, api, error)
             else:

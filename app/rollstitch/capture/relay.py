@@ -4,6 +4,7 @@ Agents stop reading at a ``finish_reason`` as well as at ``[DONE]``, so both wai
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import orjson
@@ -16,7 +17,9 @@ from rollstitch.capture.engines.dialect import Dialect
 from rollstitch.capture.engines.errors import MISSHAPEN
 from rollstitch.capture.engines.sse import DONE, EventSplitter
 from rollstitch.capture.fields import Json
+from rollstitch.capture.prompts import LONG_BYTES
 
+ReadLong = Callable[[bytes, Callable[[Any], None]], Any]
 _LENGTH = frozenset({b"content-length", b"transfer-encoding"})
 _ENCODING = frozenset({b"content-type", b"content-encoding"})
 _LINE_FEED, _RETURN = b"\n\r"
@@ -26,11 +29,14 @@ _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cach
 class Relay(ABC):
     """JSON that is no engine's reply is refused by the reader, and the agent gets it as it is."""
 
-    def __init__(self, start: Message, api: Api, dialect: Dialect, reader: ReplyReader, send: Send) -> None:
+    def __init__(
+        self, start: Message, api: Api, dialect: Dialect, reader: ReplyReader, read_long: ReadLong, send: Send
+    ) -> None:
         self.status: int = start["status"]
         self.headers = without(start.get("headers", ()), _LENGTH)
         self.fault: str | None = None  # why the reader has not seen all of the reply
         self._api, self._dialect, self._reader, self._send = api, dialect, reader, send
+        self._read_long = read_long
 
     @property
     def finish_reason(self) -> str | None:
@@ -52,6 +58,8 @@ class Relay(ABC):
     def _read(self, data: bytes) -> Any:
         """None for what is not JSON."""
         try:
+            if len(data) > LONG_BYTES:
+                return self._read_long(data, self._reader.add)
             event = orjson.loads(data)
         except orjson.JSONDecodeError as error:
             self.fault = f"the reply is compressed, cut short or not JSON ({error})"
@@ -60,12 +68,14 @@ class Relay(ABC):
         return event
 
 
-def relay_for(start: Message, api: Api, dialect: Dialect, reader: ReplyReader, send: Send) -> Relay:
+def relay_for(
+    start: Message, api: Api, dialect: Dialect, reader: ReplyReader, read_long: ReadLong, send: Send
+) -> Relay:
     headers = start.get("headers", ())
     is_stream = header(headers, b"content-type").startswith("text/event-stream")
     is_readable = start["status"] == 200 and header(headers, b"content-encoding") in ("", "identity")
     kind = _Live if is_stream and is_readable else _Whole
-    return kind(start, api, dialect, reader, send)
+    return kind(start, api, dialect, reader, read_long, send)
 
 
 class _Whole(Relay):

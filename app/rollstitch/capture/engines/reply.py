@@ -55,11 +55,12 @@ class Choice:
 
     def add_ids(self, ids: list[int] | None) -> None:
         if ids is not None:
-            self.ids = self.ids or []
+            if self.ids is None:
+                self.ids = []
             self.ids += ids
 
     def take_prompt(self, ids: object) -> None:
-        if self.prompt is None and ids:
+        if self.prompt is None and _is_given(ids):
             self.prompt = id_array("prompt_token_ids", ids)
 
     def take_versions(self, spans: list[Json] | None) -> None:
@@ -119,7 +120,7 @@ class Reply(ABC):
         return self.choices.get(index) or self.choices.setdefault(index, Choice())
 
     def take_shared_prompt(self, ids: object) -> None:
-        if self.shared_prompt is None and ids:
+        if self.shared_prompt is None and _is_given(ids):
             self.shared_prompt = id_array("prompt_token_ids", ids)
 
     def take_usage(self, event: Json) -> None:
@@ -239,6 +240,10 @@ class Reply(ABC):
             at = int(logits.argmax())
             raise Uncapturable(f"logprob {at} is {logprobs[at]}, which is no log probability; {self.cures().logits}")
         return logprobs
+
+
+def _is_given(ids: object) -> bool:
+    return isinstance(ids, np.ndarray) or bool(ids)
 
 
 def _is_batch(prompts: list[Any]) -> bool:

@@ -15,6 +15,12 @@ class EventSplitter:
         """The data of the events that ``piece`` completes, `DONE` included."""
         if not piece:
             return []
+        # Events of one line each, which is what engines send, need no look at each line.
+        is_between_events = not (self._unfinished or self._data or self._after_return)
+        if is_between_events and piece[:6] == b"data: " and piece[-2:] == b"\n\n" and b"\r" not in piece:
+            whole = piece[6:-2].split(b"\n\ndata: ")
+            if piece.count(b"\n") == 2 * len(whole) and all(whole):
+                return whole
         is_rest_of_line_end = self._after_return and piece.startswith(b"\n")
         self._after_return = piece.endswith(b"\r")
         if is_rest_of_line_end:

@@ -65,7 +65,7 @@ class VllmReply(Reply):
         if not self.choices:
             self.labels["model"] = event.get("model") or self.labels["model"]
             self.labels["response_id"] = event.get("id") or event.get("request_id")
-        if prompt := event.get("prompt_token_ids"):
+        if (prompt := event.get("prompt_token_ids")) is not None:
             self.take_shared_prompt(prompt)
         if event.get("usage"):
             self.take_usage(event)
@@ -123,7 +123,7 @@ def _add_choice(choice: Choice, given: Json) -> None:
         choice.message.text.append(text)
     if mask := given.get("sampling_mask"):
         choice.mask.add_ids(mask)
-    if prompt := given.get("prompt_token_ids"):
+    if (prompt := given.get("prompt_token_ids")) is not None:
         choice.take_prompt(prompt)
     if finish_reason := given.get("finish_reason"):
         if finish_reason == "error":
@@ -139,7 +139,10 @@ def _add_logprobs(choice: Choice, logprobs: Json) -> None:
         for entry in entries:
             choice.named.append(entry[token])
             choice.logprobs.append(entry["logprob"])
-            choice.heads.add_row(entry.get("top_logprobs"), token, "logprob")
+            if row := entry.get("top_logprobs"):
+                choice.heads.add_row(row, token, "logprob")
+            else:
+                choice.heads.counts.append(0)
     elif values := logprobs.get("token_logprobs"):
         choice.named += logprobs["tokens"]
         choice.logprobs += values
