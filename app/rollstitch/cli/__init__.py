@@ -4,6 +4,7 @@ from importlib import import_module
 
 import typer
 
+from rollstitch.cli.check import check
 from rollstitch.cli.demo import demo
 from rollstitch.cli.proxy import proxy
 from rollstitch.cli.push import push
@@ -21,8 +22,8 @@ def _feature(context: typer.Context) -> None:
 
 
 app = command_group("Chain the exact tokens of model calls into trainable RL trajectories, or mask them and say why.")
-for server in (serve, proxy):
-    app.command(add_help_option=False, context_settings=_OWN_FLAGS)(server)
+for with_settings in (serve, proxy, check):
+    app.command(add_help_option=False, context_settings=_OWN_FLAGS)(with_settings)
 for command in (push, seal, show, demo):
     app.command()(command)
 for name, summary in FEATURES.items():
