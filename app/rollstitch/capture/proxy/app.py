@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+from functools import partial
 
 import orjson
 from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from yarl import URL
 
 from rollstitch.capture.apis import api_at
@@ -20,6 +21,7 @@ from rollstitch.client.proxies import proxy_for
 from rollstitch.errors import Unavailable
 
 _SERVICE_SECONDS = 5
+_CROWD = 32  # requests
 
 
 def create_proxy(settings: ProxySettings) -> ASGIApp:
@@ -32,6 +34,7 @@ class _Proxy:
         self._forwarder = Forwarder(self._fleet, ENGINES[settings.engine].dialects, settings.max_request_mb * 2**20)
         shared = settings.model_dump(include=set(CaptureSettings.model_fields))
         self._middleware = CaptureMiddleware(self._forwarder, upstream_of=self._fleet.choose, **shared)
+        self._open_requests = 0
         self._own_routes = {"/healthz": _healthz, "/readyz": self._readyz, "/metrics": _metrics}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,7 +43,12 @@ class _Proxy:
         elif scope["method"] == "GET" and (answer := self._own_routes.get(scope["path"])):
             await answer(send)
         else:
-            await self._middleware(scope, receive, send)
+            self._open_requests += 1
+            try:
+                is_crowded = self._open_requests > _CROWD
+                await self._middleware(scope, receive, partial(_send_after_the_others, send) if is_crowded else send)
+            finally:
+                self._open_requests -= 1
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
@@ -62,6 +70,12 @@ class _Proxy:
         else:
             return await _healthz(send)
         return await refuse(send, api_at("/readyz"), error)
+
+
+async def _send_after_the_others(send: Send, message: Message) -> None:
+    """Lets every stream that has an event read it first. A write between two reads leaves the CPU's caches cold."""
+    await asyncio.sleep(0)
+    await send(message)
 
 
 async def _healthz(send: Send) -> None:
