@@ -14,7 +14,8 @@ ENV PATH=/opt/rollstitch/bin:$PATH \
     ROLLSTITCH_STORE=/data
 USER 10001
 VOLUME /data
-EXPOSE 8470
+# With ROLLSTITCH_UPSTREAM, the proxy is on 8471. It stays on loopback until ROLLSTITCH_PROXY_HOST says otherwise.
+EXPOSE 8470 8471
 # http.client, because urllib would send the check through a proxy named in the environment.
 # A link named rollstitch sets ROLLSTITCH_PORT to a URL, which the server ignores.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=10s CMD ["python", "-c", "import http.client, os; port = os.environ.get('ROLLSTITCH_PORT', ''); server = http.client.HTTPConnection('127.0.0.1', int(port) if port.isdecimal() else 8470); server.request('GET', '/readyz'); raise SystemExit(server.getresponse().status != 200)"]

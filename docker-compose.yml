@@ -1,4 +1,5 @@
 # `docker compose up` runs one server on the embedded store.
+# `docker compose up with-proxy` runs it with the proxy, before the engine at ENGINE_URL.
 # `docker compose up prometheus` runs the `replicas` profile: two servers on Valkey, and Prometheus.
 # Nothing here asks for a token, so every port is published on 127.0.0.1 only.
 
@@ -28,6 +29,18 @@ services:
     environment:
       ROLLSTITCH_NO_AUTH: "true"
     ports: ["127.0.0.1:8470:8470"]
+    volumes: ["store:/data"]
+
+  with-proxy:
+    <<: *server
+    profiles: [proxy]
+    stop_grace_period: 55s # the proxy's 25 s come first
+    environment:
+      ROLLSTITCH_NO_AUTH: "true"
+      ROLLSTITCH_UPSTREAM: '["${ENGINE_URL:-http://host.docker.internal:8000}"]'
+      ROLLSTITCH_PROXY_HOST: 0.0.0.0
+    extra_hosts: ["host.docker.internal:host-gateway"]
+    ports: ["127.0.0.1:8470:8470", "127.0.0.1:8471:8471"]
     volumes: ["store:/data"]
 
   replica-1:

@@ -37,3 +37,19 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} is answering {{ $labels.status }}"
+  - name: rollstitch-proxy
+    rules:
+      - alert: RollstitchUpstreamDown
+        expr: min by (job, upstream) (rollstitch_upstream_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.upstream }} is dead"
+      - alert: RollstitchCallsNotCaptured
+        expr: >
+          sum by (job) (rate(rollstitch_calls_total{outcome!="captured"}[15m]))
+          / sum by (job) (rate(rollstitch_calls_total[15m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of model calls are refused, cancelled or lost"

@@ -29,7 +29,7 @@ has_flags() {
 }
 rollstitch() {
     case $1 in
-    serve | proxy) has_flags "$(COLUMNS=200 "$PYTHON" -m rollstitch "$1" --help)" "$@" ;;
+    serve | proxy | check) has_flags "$(COLUMNS=200 "$PYTHON" -m rollstitch "$1" --help)" "$@" ;;
     *) "$PYTHON" -m rollstitch "$@" ;;
     esac
 }

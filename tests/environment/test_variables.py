@@ -9,12 +9,13 @@ import pytest
 
 from rollstitch import AsyncClient, Client, Invalid
 from rollstitch.capture.settings import CaptureSettings, ProxySettings
+from rollstitch.server.proxy import SettingsWithProxy
 from rollstitch.server.settings import Settings
 from tests.capture.fake_vllm import FakeVllm
 from tests.capture.support import ProxyProcess, agent_at, complete, serving, with_middleware
 from tests.support import call, trained_tokens
 
-FIELDS = [name.upper() for name in Settings.model_fields | ProxySettings.model_fields]
+FIELDS = [name.upper() for name in SettingsWithProxy.model_fields | ProxySettings.model_fields]
 # As Kubernetes sets them for a Service, and Docker for a link.
 LINK = {
     "NAME": "/trainer/rollstitch",
@@ -40,7 +41,8 @@ def set_all(monkeypatch, variables):
 
 
 def all_settings():
-    return Settings(), CaptureSettings(), ProxySettings(upstream=["http://127.0.0.1:9"])
+    upstream = ["http://127.0.0.1:9"]
+    return Settings(), CaptureSettings(), ProxySettings(upstream=upstream), SettingsWithProxy(upstream=upstream)
 
 
 @in_either
