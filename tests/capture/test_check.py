@@ -1,6 +1,7 @@
 """`rollstitch check` tells what an engine gives, and what mends each gap."""
 
 import asyncio
+import json
 import subprocess
 import sys
 
@@ -37,6 +38,10 @@ class Engine(ScriptedVllm):
             return Response(status_code=401)
         return self._overrides.get(request.url.path)
 
+    async def _render(self, request):
+        rendered = json.loads((await super()._render(request)).body)
+        return JSONResponse(rendered | {"sampling_params": rendered["sampling_params"] | self._sampler.defaults})
+
     async def _chat(self, request):
         body = await request.json()
         if body.get("top_logprobs"):
@@ -56,12 +61,6 @@ def cards(*names, owner="vllm"):
     return {"/v1/models": JSONResponse({"data": [{"id": n, "owned_by": owner, "max_model_len": 999} for n in names]})}
 
 
-def defaults(**parameters):
-    ids = Engine().rendering({"messages": [{"role": "user", "content": "Name a colour."}]})
-    rendered = {"token_ids": ids, "sampling_params": parameters | {"max_tokens": 200_000}}
-    return {"/v1/chat/completions/render": JSONResponse(rendered)}
-
-
 async def findings_of(engine, **settings):
     async with serving(engine) as url:
         return {each.topic: each for each in await check_engine(url, CheckSettings(upstream=[url], **settings))}
@@ -74,7 +73,7 @@ async def command(*flags):
 
 async def test_an_engine_with_all_its_flags_has_no_gap():
     findings = await findings_of(Engine(mode="processed_logprobs", key="k"), api_key="k")
-    assert {topic for topic, each in findings.items() if each.level != "ok"} == {"versions"}
+    assert {topic for topic, each in findings.items() if each.level != "ok"} == {"versions", "template"}
     assert findings["engine"].fact == "vLLM, serving m with a context of 200,000 tokens"
 
 
@@ -84,8 +83,8 @@ async def test_an_engine_with_all_its_flags_has_no_gap():
         (lambda: {"edit": without("return_token_ids")}, "ids", "return_token_ids"),
         (lambda: {"mode": "raw_logits"}, "logprobs", "--logprobs-mode processed_logprobs"),
         (lambda: {"status": 400}, "logprobs", "--max-logprobs"),
-        (lambda: {"routes": defaults(temperature=0.7)}, "sampling", "--generation-config vllm"),
-        (lambda: {"routes": defaults(top_k=20), "mode": "processed_logprobs"}, "sampling", "run's sampling"),
+        (lambda: {"defaults": {"temperature": 0.7}}, "sampling", "--generation-config vllm"),
+        (lambda: {"defaults": {"top_k": 20}, "mode": "processed_logprobs"}, "sampling", "run's sampling"),
         (lambda: {"routes": {"/v1/chat/completions/render": Response(None, 404)}}, "rendering", "--enable-scale-out"),
         (lambda: {"edit": without("kv_transfer_params")}, "prompt-ids", "--enable-prompt-token-ids"),
         (
@@ -99,6 +98,19 @@ async def test_each_gap_names_its_cure(flaw, topic, cure):
     findings = await findings_of(Engine(**flaw()))
     assert [each.topic for each in findings.values() if each.level == "gap"] == [topic]
     assert cure in findings[topic].cure
+
+
+async def test_a_template_that_drops_old_reasoning_needs_exact_continuation():
+    template = (await findings_of(Engine("qwen3")))["template"]
+    assert template.level == "note" and "reasoning" in template.fact and "--continuation exact" in template.cure
+
+
+async def test_a_template_whose_ending_depends_on_the_history_cannot_be_continued():
+    engine = Engine()
+    rendering = engine.rendering
+    engine.rendering = lambda chat: [*rendering(chat), len(json.dumps(chat["messages"])) % 256]
+    template = (await findings_of(engine))["template"]
+    assert template.level == "gap" and "tool calls (joint_unproved)" in template.fact
 
 
 async def test_sglang_is_told_by_its_models_and_gets_its_own_cures():

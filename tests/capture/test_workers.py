@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -15,7 +15,7 @@ import pytest
 
 from rollstitch import AsyncClient
 from tests.capture.support import CHAT, captured, metric, parsed, post, serving, until, url_of
-from tests.support import trained_tokens
+from tests.support import codes, trained_tokens
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 TRAIN_TOKEN = "a-token-of-the-trainer"
@@ -113,6 +113,26 @@ async def test_a_stopped_proxy_finishes_its_calls(server, engine, client, worker
             assert parsed(await call)[-1] == "[DONE]"
             assert await asyncio.to_thread(process.wait) == 0
     assert trained_tokens(await client.seal("r"))
+
+
+@pytest.mark.parametrize(("drain_seconds", "signals", "masks"), [(0, 1, []), (3600, 2, ["call_missing"])])
+async def test_a_call_that_outlasts_the_wait_is_cancelled_or_masks(
+    server, engine, client, drain_seconds, signals, masks
+):
+    async with serving(engine) as upstream:
+        flags = "--port", 0, "--url", server.url, "--upstream", upstream, "--drain-seconds", drain_seconds
+        with command("proxy", *flags, "--workers", 2) as (process, url):
+            await captured(client, url, CHAT)
+            engine.pause_at = 0
+            call = asyncio.create_task(post(f"{client.base_url(url, 'r')}/chat/completions", CHAT))
+            await engine.paused.wait()
+            for _ in range(signals):
+                process.terminate()
+                await until(lambda: refuses_connections(url))
+            assert await asyncio.to_thread(process.wait) == 0
+            with suppress(httpx.TransportError):
+                assert (await call).status_code == 500
+    assert codes(await client.seal("r")) == masks
 
 
 async def test_one_command_serves_both_and_stores_the_last_call_before_it_stops(engine, start_server, tmp_path):

@@ -75,6 +75,12 @@ class Workers:
         return here
 
     def _keep(self) -> None:
+        try:
+            self._replace_the_dead()
+        finally:
+            self._drain()
+
+    def _replace_the_dead(self) -> None:
         while self._stop_order not in wait([self._stop_order, *(process.sentinel for process in self._pipes)]):
             for process in [each for each in self._pipes if not each.is_alive()]:
                 self._pipes.pop(process).close()
@@ -85,7 +91,6 @@ class Workers:
                     self._launch()
                 except OSError as error:
                     log.warning("cannot start a worker of the proxy: %s", error)
-        self._drain()
 
     def _drain(self) -> None:
         self._listener.close()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rollstitch.capture.asking import Asker, Unanswered
+from rollstitch.capture.continuation import survey
 from rollstitch.capture.engines import EngineFailed, ReplyReader, Uncapturable
 from rollstitch.capture.engines.dialect import CHAT, Wanted
 from rollstitch.capture.engines.grammar import ToolUse
@@ -18,6 +19,8 @@ Topic = Literal["engine", "ids", "logprobs", "sampling", "rendering", "prompt-id
 
 _PLAIN = {"temperature": 1} | NO_TRUNCATION | NO_PENALTY
 _TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}
+_TOOLS = {"tools": [_TOOL], "tool_choice": "auto"}
+_TURNS = {"text": "text", "tool_call": "tool calls", "reasoning": "reasoning"}
 _REFUSED = (400, 422)
 _SCALE_OUT = "start vLLM with --enable-scale-out"
 _PROCESSED = "start vLLM with --logprobs-mode processed_logprobs"
@@ -72,7 +75,7 @@ class Examination:
             return [await self._identity(None), Finding("ids", "gap", fact, self._cures["ids"])]
         profile = await self._prober.profile(self._engine.describe)
         prompt = capture["prompt_token_ids"].tolist()
-        rendering = await self._rendering(prompt)
+        rendering, parses_tools = await self._rendering(prompt), await self._parses_tools()
         return [
             await self._identity(profile.context),
             Finding("ids", "ok", "a chat gives the ids of its prompt and its reply, with logprobs"),
@@ -81,7 +84,8 @@ class Examination:
             rendering,
             await self._prompt_ids(prompt),
             self._versions(capture),
-            await self._tools(),
+            await self._tools(parses_tools),
+            await self._template(rendering.level == "ok", parses_tools),
         ]
 
     def _prober_for(self, tools: ToolUse) -> Prober:
@@ -159,16 +163,16 @@ class Examination:
         fact = "a chat reports no weight version"
         return Finding("versions", "note", fact, f"to track staleness, {self._cures['versions']}")
 
-    async def _tools(self) -> Finding:
-        chat = self._prober.request | {"tools": [_TOOL], "tool_choice": "auto"}
+    async def _parses_tools(self) -> bool:
         if self._name == "sglang":  # it takes tools without a parser, and leaves their calls in the text
             info = await self._stated("/server_info") | await self._stated("/model_info")
-            has_parser = bool(info.get("tool_call_parser"))
-        else:
-            has_parser = await self._prober.ask(CHAT, chat, cannot_tell=_REFUSED) is not None
-        if not has_parser:
+            return bool(info.get("tool_call_parser"))
+        return await self._prober.ask(CHAT, self._prober.request | _TOOLS, cannot_tell=_REFUSED) is not None
+
+    async def _tools(self, parses_tools: bool) -> Finding:
+        if not parses_tools:
             return Finding("tools", "gap", "it parses no tool calls", self._cures["tools"])
-        profile = await self._prober_for(ToolUse.of(chat)).profile(self._engine.describe)
+        profile = await self._prober_for(ToolUse.of(_TOOLS)).profile(self._engine.describe)
         if profile.adds_grammar is False:
             return Finding("tools", "ok", "it parses tool calls, and samples them freely")
         if profile.adds_grammar:
@@ -176,3 +180,24 @@ class Examination:
             return Finding("tools", "gap", fact, "choose another --tool-call-parser, or train with logprobs=False")
         fact = "it parses tool calls, but cannot rule out a grammar on them; layouts refuse those logprobs"
         return Finding("tools", "gap", fact, self._cures["rendering"])
+
+    async def _template(self, renders: bool, parses_tools: bool) -> Finding:
+        if not renders:
+            return Finding("template", "note", "it cannot be told without rendering")
+        surveyed = await survey(self._asker, self._engine, self._model)
+        turns = {_TURNS[name]: each for name, each in surveyed.items() if parses_tools or name != "tool_call"}
+        if refused := [f"{name} ({each.refusal})" for name, each in turns.items() if each.refusal]:
+            fact = f"exact continuation cannot go on after {_listed(refused)}"
+            return Finding(
+                "template", "gap", fact, "start the engine with another --chat-template, or seal with mode=forest"
+            )
+        if changed := [name for name, each in turns.items() if not each.chains]:
+            fact = (
+                f"it drops or rewrites earlier turns with {_listed(changed)}, so those chain only by exact continuation"
+            )
+            return Finding("template", "note", fact, "use rollstitch serve --upstream, or --continuation exact")
+        return Finding("template", "ok", f"it keeps earlier turns with {_listed(list(turns))} as they were written")
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

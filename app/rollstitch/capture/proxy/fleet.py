@@ -80,5 +80,5 @@ async def fault_of(
             return f"{url} answered {reply.status}" if reply.status >= least_fault else None
     except TimeoutError:
         return f"{url} did not answer within {seconds:g} seconds"
-    except aiohttp.ClientError as error:
+    except (aiohttp.ClientError, OSError) as error:
         return f"{url} cannot be reached ({error})"
