@@ -1,7 +1,13 @@
 """A request with continue_final_message resumes a cut reply or has the agent's own prefill. Both chain on."""
 
 import pytest
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
 
+from rollstitch.capture.asking import Asker
+from rollstitch.capture.continuation.renderer import Renderer
+from rollstitch.capture.engines.served import ENGINES
 from tests.templates.agent import TOOLS, agent_of
 from tests.templates.engine import Reply
 from tests.templates.models import MODELS
@@ -80,3 +86,13 @@ async def test_a_prefill_that_the_replys_tokens_would_belie_forks_from_the_turn_
         assert shown(agent).endswith(f"</think>\n\n{prefill}")
         assert third.prompt[: len(first.sequence)] == first.sequence
         assert third.prompt[: len(second.sequence)] != second.sequence
+
+
+async def test_sglangs_renderer_is_not_told_what_its_chat_route_would_ignore():
+    async def tokenize(request):
+        return JSONResponse({"tokens": [len(await request.json())]})
+
+    sglang = Starlette(routes=[Route("/v1/tokenize", tokenize, methods=["POST"])])
+    renderer = Renderer(Asker(sglang, {"type": "http", "headers": []}), ENGINES["sglang"])
+    fields = await renderer.render({"messages": [], "continue_final_message": True, "add_generation_prompt": False})
+    assert fields.tolist() == [2]
