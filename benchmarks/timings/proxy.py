@@ -60,8 +60,8 @@ class _Agents:
         self._http = http
         self.rollout, self._exchanges = proxied_calls(seed)
 
-    async def round(self, side: _Side, path: str, stream: bool, count: int) -> Figures:
-        bodies = [_in_words_of(path, each.request) for each in self._exchanges[stream]]
+    async def round(self, side: _Side, path: str, stream: bool, count: int, is_stored: bool = False) -> Figures:
+        bodies = [_in_words_of(path, is_stored, each.request) for each in self._exchanges[stream]]
         ids, cpu_before = fresh_ids(count), sum(server.cpu_seconds() for server in side.servers)
         started = time.perf_counter()
         replies = await asyncio.gather(*(self._run(f"{side.url.format(id_)}/{path}", stream, bodies) for id_ in ids))
@@ -82,12 +82,12 @@ class _Agents:
         return replies
 
 
-def _in_words_of(path: str, chat: bytes) -> bytes:
+def _in_words_of(path: str, is_stored: bool, chat: bytes) -> bytes:
     request = orjson.loads(chat)
     if path == "messages":
         request["max_tokens"] = 1024
     elif path == "responses":
-        request |= {"input": request.pop("messages"), "store": False}
+        request |= {"input": request.pop("messages"), "store": is_stored}
     return orjson.dumps(request)
 
 
@@ -126,15 +126,23 @@ async def _calls(options: Options, service: Server, client: AsyncClient) -> Asyn
                     yield row
             else:
                 yield Row("a call, against `rllm-model-gateway`", "skipped: install it")
-            for stream, form in _FORMS.items():
-                paths = (CHAT, "messages", "responses")
-                rounds = {path: partial(agents.round, our_side, path, stream, 1) for path in paths}
-                chat, *others = (await medians(rounds, options.repeats)).values()
-                for name, figures in zip(("Messages", "Responses"), others, strict=True):
-                    ratio = figures["seconds"] / chat["seconds"]
-                    yield Row(
-                        f"a {name} call, {form}, against chat", _shown(figures), _shown(chat), ratio, targets.APIS
-                    )
+            async for row in _against_chat(options, agents, our_side):
+                yield row
+
+
+async def _against_chat(options: Options, agents: _Agents, side: _Side) -> AsyncIterator[Row]:
+    for stream, form in _FORMS.items():
+        rounds = {
+            "chat": partial(agents.round, side, CHAT, stream, 1),
+            "Messages": partial(agents.round, side, "messages", stream, 1),
+            "Responses": partial(agents.round, side, "responses", stream, 1),
+            "stored Responses": partial(agents.round, side, "responses", stream, 1, is_stored=True),
+        }
+        others = await medians(rounds, options.repeats)
+        chat = others.pop("chat")
+        for name, figures in others.items():
+            ratio = figures["seconds"] / chat["seconds"]
+            yield Row(f"a {name} call, {form}, against chat", _shown(figures), _shown(chat), ratio, targets.APIS)
 
 
 async def _against_the_gateway(options: Options, agents: _Agents, sides: dict[str, _Side]) -> AsyncIterator[Row]:
