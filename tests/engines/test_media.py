@@ -76,6 +76,7 @@ def test_a_changed_earlier_image_breaks_the_chain(changed, stated):
     trajectory = assemble([*screenshots(CAT, CAT), screenshots(*urls)[2] | stated], mode="forest")
     assert trajectory.calls[2].parent_call_id == [None, "c1"][changed]
     assert len(trajectory.samples) == 2
+    assert [each.cause for each in trajectory.breaks] == ["media_changed"]
 
 
 def test_the_check_catches_a_chain_across_a_changed_image(monkeypatch):

@@ -28,7 +28,7 @@ def find_breaks(forest: Forest) -> list[Break]:
         if call is calls[0] or (parents and shared <= parents[0].length):
             continue
         nearest = marks.first_through(call.segment, shared) if shared else calls[0]
-        found = _break_between(call, nearest, shared)
+        found = _break_between(forest, call, nearest, shared)
         # Under other media, a call with more ids in common may still resemble this one less than its parent does.
         if found and not (parents and found.position <= parents[0].length):
             breaks.append(found)
@@ -75,8 +75,8 @@ class Marks:
         return calls[bisect_left(lengths, length)]
 
 
-def _break_between(call: Call, nearest: Call, shared: int) -> Break | None:
-    position = shared_length(call.media, nearest.media, shared)
+def _break_between(forest: Forest, call: Call, nearest: Call, shared: int) -> Break | None:
+    position = shared_length(forest.media_of(call), forest.media_of(nearest), shared)
     if position == shared:
         if shared == nearest.length:
             return None  # it does extend that call

@@ -34,7 +34,7 @@ _CURES: dict[Served, dict[str, str]] = {
         "sampling": f"{_SCALE_OUT}, or {_OWN_SAMPLING}",
         "rendering": _SCALE_OUT,
         "prompt-ids": "start vLLM with --enable-prompt-token-ids",
-        "versions": "upgrade vLLM to 0.36, or set the run's weight_version",
+        "versions": "upgrade vLLM to 0.36",
         "tools": "start vLLM with --enable-auto-tool-choice and --tool-call-parser NAME",
     },
     "sglang": {
@@ -44,7 +44,7 @@ _CURES: dict[Served, dict[str, str]] = {
         "sampling": _OWN_SAMPLING,
         "rendering": f"upgrade SGLang to one whose /v1/tokenize takes messages, and {_NO_ROUTER}",
         "prompt-ids": f"upgrade SGLang to one whose chat takes input_ids, and {_NO_ROUTER}",
-        "versions": "set the run's weight_version",
+        "versions": "upgrade SGLang to one that reports weight_versions",
         "tools": "start SGLang with --tool-call-parser NAME",
     },
 }
