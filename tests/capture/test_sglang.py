@@ -115,3 +115,22 @@ async def test_generate_gives_only_the_logprobs_that_were_asked_for(sglang, engi
     meta = asking[1]["meta_info"]
     assert meta["output_top_logprobs"] == [[triple] for triple in meta["output_token_logprobs"]]
     assert trained_tokens(await client.seal("r", require=["top_logprobs"])) == IDS
+
+
+async def test_the_runs_sampling_is_put_on_each_prompt_of_a_batch_in_sglangs_words(sglang, engine, client):
+    await client.configure(sampling={"temperature": 0.5, "top_k": 0, "max_tokens": 40})
+    engine.response = JSONResponse([chunk(), chunk()])
+    parameters = [{"temperature": 2, "max_new_tokens": 99}, {"max_new_tokens": 7}]
+    async with sglang() as url:
+        await post(f"{url}/rollouts/r/generate", {"input_ids": [PROMPT, PROMPT], "sampling_params": parameters})
+    sent = engine.requests[0].asked["sampling_params"]
+    assert [(p["temperature"], p["top_k"], p["max_new_tokens"]) for p in sent] == [(0.5, -1, 40), (0.5, -1, 7)]
+
+
+@pytest.mark.parametrize(("pool", "limit"), [(None, 1000), (500, None)])
+async def test_a_limit_gives_way_to_a_pool_that_is_smaller_than_the_context(sglang, engine, client, pool, limit):
+    await client.configure(model="m")
+    engine.sampler.info, engine.response = {"max_req_input_len": pool}, whole_chat()
+    async with sglang() as url:
+        await captured(client, url, CHAT | {"max_tokens": 1000})
+    assert engine.requests[0].asked.get("max_tokens") == limit

@@ -132,3 +132,10 @@ def test_llama_cpps_settings_are_those_of_its_reply():
 )
 def test_llama_cpps_other_samplers_are_named(settings, shaped_by, forced_by):
     assert causes(applied(**settings)) == (shaped_by, forced_by)
+
+
+def test_a_chat_is_not_sampled_by_a_sampling_params_that_vllm_ignores():
+    chat = VLLM["chat-eos"]
+    request = chat.request | {"temperature": 0.5, "max_new_tokens": 3, "sampling_params": {"temperature": 1.0}}
+    (capture,) = read_reply("vllm", request | {"max_tokens": None}, chat.response, "r", "c")
+    assert (capture["temperature"], capture.get("sampling", {}).get("max_tokens")) == (0.5, None)

@@ -26,6 +26,7 @@ async def test_a_change_keeps_the_settings_that_it_does_not_name(client, http, r
         ({"max_calls": 0}, "max_calls is 0"),
         ({"sampling": {"temp": 1}}, "sampling.temp is not a known field"),
         ({"sampling": {"temperature": 0.001}}, "use 0, or 0.01 or more"),
+        ({"sampling": {"temperature": 50}}, "sampling.temperature is 50"),
         ({"side_calls": {"text_contains": [""]}}, r"side_calls.text_contains\[0\]"),
         ({"side_calls": {"models": "small"}}, "side_calls.models"),
     ],
@@ -131,3 +132,19 @@ async def test_a_prompts_history_counts_once_towards_the_tokens_also_out_of_memo
             assert (await client.begin("r", f"c{turn}")).exhausted is None
             await client.push(call(f"c{turn}", range(10 * turn - 2), range(10 * turn - 2, 10 * turn)))
         assert "max_total_tokens of 400" in (await client.begin("r", "more")).exhausted
+
+
+async def test_a_prefix_that_a_side_call_sent_first_still_counts(client):
+    await client.open("r", max_total_tokens=100)
+    await client.push(call("title", range(99), [500], side_call=True))
+    assert (await client.begin("r", "a")).exhausted is None
+    await client.push(call("a", range(99), [600]))
+    assert (await client.begin("r", "b")).exhausted
+
+
+async def test_none_takes_a_rollouts_own_setting_away(client):
+    await client.configure(model="policy")
+    await client.open("r", model="baseline", sampling={"top_k": 1})
+    await client.open("r", model=None)
+    told = await client.begin("r", "a")
+    assert (told.model, told.sampling) == ("policy", {"top_k": 1})

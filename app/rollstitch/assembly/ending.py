@@ -63,9 +63,19 @@ def _cancel_after(cancels: list[Note], last: list[Call]) -> Note | None:
 
 def unanswered(ledger: Ledger, set_aside: dict[Call, Disposition], excluded: set[str]) -> list[Note]:
     """The cancels of the task's own calls, less those whose reply the agent kept after all."""
-    return [
+    cancels = [
         note
         for note in ledger.notes["cancel"].values()
         if not (note.id in excluded or note.fields.get("side_call"))
         and (note.id not in ledger.calls or ledger.calls[note.id] in set_aside)
     ]
+    outlived = _begun_before_the_last_reply(ledger, set_aside) if cancels else ()
+    return [note for note in cancels if not (note.fields.get("finish_reason") == AT_CEILING and note.id in outlived)]
+
+
+def _begun_before_the_last_reply(ledger: Ledger, set_aside: dict[Call, Disposition]) -> set[str]:
+    """A ceiling that let a later call through did not end the rollout."""
+    begun = list(ledger.notes["begin"])
+    while begun and (begun[-1] not in ledger.calls or ledger.calls[begun[-1]] in set_aside):
+        begun.pop()
+    return set(begun)

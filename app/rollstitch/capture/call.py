@@ -155,7 +155,9 @@ class Call:
             await self._cancel(_DISCONNECTED)
         elif self._relay is None or not self._is_complete:
             self._upstream.failed()
-            await self._cancel("the engine's reply broke off")  # the server then fails the connection
+            await self._cancel("the engine's reply broke off")
+            if self._relay is not None:
+                await self._relay.break_off()
         else:
             is_captured = await self._record(self._relay)
             if self._left_at is None:

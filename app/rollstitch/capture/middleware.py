@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollstitch.capture.address import ADDRESS, Address, address_in
 from rollstitch.capture.apis import Api, api_at
-from rollstitch.capture.apis.history import History
+from rollstitch.capture.apis.history import CACHED_BYTES, History, StoredResponses
 from rollstitch.capture.asgi import JSON, header, read_json, refuse, respond, with_bearer_key
 from rollstitch.capture.asking import Asker, Unanswered
 from rollstitch.capture.call import Call
@@ -56,7 +56,7 @@ class CaptureMiddleware:
         self._engine = ENGINES[self.settings.engine]
         self._upstreams = Upstreams(upstream_of)
         self._clients = Clients(self.settings, token)
-        self._history = History(self._clients.of)
+        self._history = History(self._clients, StoredResponses, CACHED_BYTES)
         self._prompts = Prompts(self.settings.memory_mb * 2**20)
         self._preparer = Preparer(app, self.settings, self._clients)
 
@@ -104,7 +104,7 @@ class CaptureMiddleware:
             try:
                 is_side_call = _is_side_call(scope) or address.is_side
                 fields = await self._read(address, api, scope, receive)
-                recorder = Recorder(self._clients, address, fields, is_side_call, tally)
+                recorder = Recorder(self._clients, address, api.as_asked(fields), is_side_call, tally)
                 request = Request(address, api, scope, fields)
                 call = Call(self.settings, self._preparer, recorder, request, self._upstreams, self._prompts)
             except RollstitchError as error:

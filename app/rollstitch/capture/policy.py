@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rollstitch.capture.engines.sampling import LIMITS, max_tokens_in
+from rollstitch.capture.engines.sampling import LIMITS
 from rollstitch.capture.fields import Json, omitting
 from rollstitch.records.settings import Policy, SideCalls
 
@@ -26,22 +26,25 @@ def _searched_texts(messages: list[Any]) -> Iterator[str]:
     for message in messages:
         if isinstance(message, dict):
             (system if message.get("role") in ("system", "developer") else others).append(message)
-    for message in system + others[-1:]:
+    # A tool's result is not the agent's own words.
+    for message in system + [last for last in others[-1:] if last.get("role") not in ("tool", "function")]:
         content = message.get("content")
         for part in content if isinstance(content, list) else [content]:
             if isinstance(text := part.get("text") if isinstance(part, dict) else part, str):
                 yield text
 
 
-def sampled_by(policy: Policy, parameters: Any, limit_name: str) -> Any:
-    """A request's sampling parameters, or a batch's list of them. ``limit_name`` is the path's for ``max_tokens``."""
+def sampled_by(policy: Policy, parameters: Any, limit_names: tuple[str, ...]) -> Any:
+    """A request's sampling parameters, or a batch's list of them."""
     if isinstance(parameters, list):
-        return [sampled_by(policy, each, limit_name) for each in parameters]
+        return [sampled_by(policy, each, limit_names) for each in parameters]
     if not isinstance(parameters, dict):  # the engine has the better words for that
         return parameters
-    parameters = parameters | omitting(dict(policy), "max_tokens")
+    # With an agent's own seed, a group's rollouts would all be the same.
+    parameters = omitting(parameters, "seed", "sampling_seed") | omitting(dict(policy), "max_tokens")
     if policy.get("top_k") == 0:
         parameters["top_k"] = -1  # SGLang refuses 0
-    if (ceiling := policy.get("max_tokens")) and (max_tokens_in(parameters) or ceiling) >= ceiling:
-        return omitting(parameters, *LIMITS) | {limit_name: ceiling}
-    return parameters
+    if (ceiling := policy.get("max_tokens")) is None:
+        return parameters
+    limit = next((parameters[name] for name in limit_names if parameters.get(name) is not None), ceiling)
+    return omitting(parameters, *LIMITS) | {limit_names[-1]: min(limit, ceiling) if isinstance(limit, int) else limit}

@@ -83,9 +83,9 @@ class Preparer:
             return fields
         dialect = self._engine.dialects[path]
         if dialect.nests_sampling:
-            parameters = sampled_by(told.sampling, fields.get("sampling_params") or {}, dialect.limit_name)
+            parameters = sampled_by(told.sampling, fields.get("sampling_params") or {}, dialect.limit_names)
             return fields | {"sampling_params": parameters}
-        return dict(sampled_by(told.sampling, fields, dialect.limit_name))
+        return dict(sampled_by(told.sampling, fields, dialect.limit_names))
 
     async def _profile(self, upstream: Upstream, path: str, fields: Json, asker: Asker) -> Profile:
         kind = Kind(path, model_in(fields), ToolUse.of(fields))

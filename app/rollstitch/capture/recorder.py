@@ -67,6 +67,9 @@ class Recorder:
     def __init__(self, clients: Clients, address: Address, request: Json, is_side_call: bool, tally: Tally) -> None:
         self._clients, self.address, self._request, self.is_side_call = clients, address, request, is_side_call
         self._model, self.tally = request.get("model"), tally
+        self._name_the_call()
+
+    def _name_the_call(self) -> None:
         self.call_id = f"call_{uuid.uuid4().hex}"
         self._stored = [self.call_id]  # with n > 1, each further choice is a call too
 
@@ -91,6 +94,11 @@ class Recorder:
             raise Misconfigured(error.code, "the service refused the middleware; check its URL and token") from None
         rules[address.run], self._model = told.side_calls, told.model or self._model
         self.is_side_call |= is_side_call(self._request, told.side_calls)
+        if seems_side_call and not self.is_side_call:  # it must count after all
+            await self.cancel("the run's side_calls changed as it began", time.time())
+            self._name_the_call()
+            return await self.begin()
+        self._sampling = told.sampling or {}
         return told
 
     async def capture(self, captures: list[Json]) -> None:
@@ -99,7 +107,8 @@ class Recorder:
         try:
             # The first choice answers the begin, so it goes last: the rollout is masked until all are in.
             if others:
-                await asyncio.gather(*map(self._push, others))
+                begins = [self._event("begin", each["model_call_id"]) | {"sampling": self._sampling} for each in others]
+                await asyncio.gather(*map(self._push, begins + others))
             await self._push(first)
         except Unavailable as error:
             self.tally.outcome = "lost"
@@ -113,9 +122,8 @@ class Recorder:
     async def lose(self, reason: str) -> None:
         self._warn("is lost", reason)
         self.tally.outcome = "lost"
-        ids = {"rollout_id": self.address.rollout_id, "model_call_id": self.call_id, "attempt": self.address.attempt}
         try:
-            await self._push(ids | {"kind": "lost", "reason": reason})
+            await self._push(self._event("lost", self.call_id) | {"reason": reason})
         except RollstitchError as error:
             self._warn("has no lost on record", error)
 
@@ -146,6 +154,10 @@ class Recorder:
 
     async def _push(self, record: Json) -> None:
         await self._clients.of(self.address.run).push(record)
+
+    def _event(self, kind: str, call_id: str) -> Json:
+        address = self.address
+        return {"kind": kind, "rollout_id": address.rollout_id, "model_call_id": call_id, "attempt": address.attempt}
 
     def _warn(self, what: str, cause: object) -> None:
         log.warning("%s/%s/%s %s: %a", self.address.run, self.address.rollout_id, self.call_id, what, str(cause))

@@ -55,6 +55,10 @@ class Relay(ABC):
     async def release(self) -> None:
         """A failure cancels every choice, so the agent must then see none of them finish."""
 
+    async def break_off(self) -> None:
+        """In place of `release`. Unless this ends the reply, the server fails the connection."""
+        return
+
     def _read(self, data: bytes) -> Any:
         """None for what is not JSON."""
         try:
@@ -107,7 +111,7 @@ class _Whole(Relay):
 
     def _as_sent(self) -> tuple[int, Headers, bytes]:
         body = b"".join(self._pieces)
-        error = self._api.engine_error(self.status, body, self.finish_reason == "length")
+        error = self._api.engine_error(self.status, body)
         if isinstance(error, bytes):
             return 200, [*without(self.headers, _ENCODING), *_EVENT_STREAM], error
         if error:
@@ -172,3 +176,7 @@ class _Live(Relay):
         api, held = self._api, self._held if self._error is None else [self._error, DONE]
         events = [api.raw_event(each) if isinstance(each, bytes) else api.event(each) for each in held]
         await self._send({"type": "http.response.body", "body": b"".join(events)})
+
+    async def break_off(self) -> None:
+        if (ending := self._api.broken_off()) is not None:
+            await self._send({"type": "http.response.body", "body": ending})

@@ -26,11 +26,11 @@ def _usable_temperature(temperature: float) -> float:
 class Policy(TypedDict, total=False):
     """How calls must be sampled. ``max_tokens`` is a ceiling, and a ``top_k`` of 0 or -1 is off."""
 
-    temperature: Annotated[float, Field(ge=0), AfterValidator(_usable_temperature)]
+    temperature: Annotated[float, Field(ge=0, le=2), AfterValidator(_usable_temperature)]
     top_p: Annotated[float, Field(gt=0, le=1)]
     top_k: Annotated[int, Field(ge=-1, lt=2**31)]
     min_p: Annotated[float, Field(ge=0, le=1)]
-    repetition_penalty: Annotated[float, Field(gt=0)]
+    repetition_penalty: Annotated[float, Field(gt=0, le=2)]
     presence_penalty: _Penalty
     frequency_penalty: _Penalty
     max_tokens: _Positive

@@ -46,7 +46,7 @@ def settings_of(call_id: str, settings: RunSettings, rollout: Rollout) -> CallSe
 
 def _admit_first(policy: Policy, ledger: Ledger, record: Admissible) -> bool:
     if isinstance(record, Event) and record.kind == "begin":
-        return ledger.admit(record.model_copy(update={"sampling": {**(record.sampling or {}), **policy}}))
+        return ledger.admit(record.model_copy(update={"sampling": policy}) if record.sampling is None else record)
     is_new = ledger.admit(record)
     if isinstance(record, Arrival) and departure(policy, record.fields, record.generated):
         ids = {"rollout_id": record.rollout_id, "model_call_id": record.model_call_id}
@@ -62,9 +62,12 @@ def _spent_so_far(ledger: Ledger) -> list[int]:
 
 
 def _spent_on(ledger: Ledger, call_id: str) -> tuple[int, int]:
-    """Calls, and tokens: all that it generated, and those of its prompt that no earlier call had."""
+    """Calls, and tokens: all that it generated, and those of its prompt that no counted call had."""
     if call := ledger.calls.get(call_id):
-        new = max(call.prompt_length - (call.base_length or 0), 0)
+        counted, holder = call.base_length or 0, ledger.calls.get(call.base or "")
+        while holder and holder.fields.get("side_call"):  # what it added was not counted
+            counted, holder = min(counted, holder.base_length or 0), ledger.calls.get(holder.base or "")
+        new = max(call.prompt_length - counted, 0)
         return (0, 0) if call.fields.get("side_call") else (1, new + call.generated)
     begin = ledger.notes["begin"].get(call_id)
     is_under_way = begin is not None and not begin.fields.get("side_call") and call_id not in ledger.notes["cancel"]

@@ -37,8 +37,9 @@ class Open(Operation[Opened]):
             attempt = head.attempt + 1 if head else 0
         if attempt > LARGEST_ID:
             raise Conflict("wrong_attempt", "the rollout has no next attempt; delete it, and open it again")
-        own = self.opening.model_dump(include=set(RolloutSettings.model_fields), exclude_none=True)
-        settings = head.settings | own if head else own
+        own = self.opening.model_dump(include=set(RolloutSettings.model_fields), exclude_unset=True)
+        own = head.settings | own if head else own
+        settings = {name: value for name, value in own.items() if value is not None}
         if head is None or attempt > head.attempt:
             labels = overridden(head.lasting_labels(), labels) if head else labels
             head = rollout.start(attempt)

@@ -4,6 +4,7 @@ import uuid
 
 from rollstitch.capture.address import Address
 from rollstitch.capture.apis import api_at
+from rollstitch.capture.apis.history import StoredResponses
 from rollstitch.capture.engines.message import Message
 
 PROMPT = [1, 2, 3, 4, 5]
@@ -55,6 +56,10 @@ def _tokens(count):
     return {"index": 0, "token_ids": [7] * count, "logprobs": {"content": [entry] * count}}
 
 
+class NoHistory:
+    async def index(self, _):
+        return StoredResponses()
+
+
 async def translated(agent, **fields):
-    asked = agent.minimal | ({"store": False} if agent.path == "/v1/responses" else {})
-    return await api_at(agent.path).request(asked | fields, Address("run", "r", 0, agent.path), None)
+    return await api_at(agent.path).request(agent.minimal | fields, Address("run", "r", 0, agent.path), NoHistory())

@@ -2,11 +2,11 @@
 
 import pytest
 from anthropic.types import ErrorResponse
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from tests.capture.apis.agents import MessagesAgent, ResponsesAgent, agent_of, events_in
 from tests.capture.apis.engine import say
-from tests.capture.support import listen, proxy_of, url_of
+from tests.capture.support import listen, proxy_of, serving, url_of
 from tests.support import codes
 
 VLLM_CONTEXT = "This model's maximum context length is 2048 tokens. However, your prompt contains"
@@ -113,3 +113,18 @@ async def test_the_proxys_own_errors_have_the_agents_form(server, client):
         with pytest.raises(agent.error) as error:
             await agent.ask()
     assert ErrorResponse.model_validate(error.value.body, strict=True).error.type in ("api_error", "overloaded_error")
+
+
+async def test_a_stream_whose_engine_vanishes_ends_with_the_apis_error(kind, server, engine, client):
+    async def stream():
+        yield 'data: {"id": "a", "choices": [{"index": 0, "delta": {"role": "assistant"}}]}\n\n'
+        raise RuntimeError("the engine dies")
+
+    engine.response = StreamingResponse(stream(), media_type="text/event-stream")
+    async with (
+        serving(engine) as upstream,
+        proxy_of(server, upstream) as url,
+        agent_of(kind, client, url, stream=True) as agent,
+    ):
+        with pytest.raises(kind.error, match="broke off"):
+            await agent.ask()

@@ -193,3 +193,8 @@ async def test_what_cannot_be_translated_is_refused_by_name(asked, words):
     with pytest.raises(Invalid) as refusal:
         await chat(**asked)
     assert words in refusal.value.detail
+
+
+async def test_only_the_billing_line_of_a_system_prompt_is_dropped():
+    sent = await messages(turn("user", "Go."), system="x-anthropic-billing-header: cc=1;\nBe careful.")
+    assert sent[0] == turn("system", "Be careful.")

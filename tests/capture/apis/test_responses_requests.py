@@ -161,3 +161,20 @@ async def test_what_cannot_be_translated_is_refused_by_name(asked, words):
     with pytest.raises(Invalid) as refusal:
         await chat(**asked)
     assert words in refusal.value.detail
+
+
+async def test_allowed_tools_take_a_namespace_and_refuse_a_name_that_is_not_offered():
+    def allowing(*entries):
+        return chat(tools=[GROUP, PATCH], tool_choice={"type": "allowed_tools", "mode": "auto", "tools": list(entries)})
+
+    assert names(await allowing({"type": "namespace", "name": "files"}, {"type": "web_search"})) == [
+        "files__run",
+        "files__look",
+    ]
+    with pytest.raises(Invalid, match="'run', which is not in tools or lacks its namespace"):
+        await allowing({"type": "function", "name": "run"})
+
+
+async def test_an_item_without_a_role_is_told_so():
+    with pytest.raises(Invalid, match=r"input\[0\] is malformed \('role' is missing"):
+        await chat(input=[{"content": "Go."}])

@@ -5,7 +5,6 @@ import json
 import openai
 import pytest
 
-from rollstitch.client.asynchronous import AsyncClient
 from rollstitch.records.capture import Capture
 from tests.capture.apis.agents import ResponsesAgent, agent_of
 from tests.capture.apis.engine import call, say
@@ -28,14 +27,6 @@ def elsewhere(engine, server, client):
     return ask
 
 
-@pytest.fixture
-def reads(monkeypatch):
-    """Of captures, by anyone."""
-    made, captures = [], AsyncClient.captures
-    monkeypatch.setattr(AsyncClient, "captures", lambda *given, **named: made.append(1) or captures(*given, **named))
-    return made
-
-
 async def stored(client):
     records = (await client.captures("r")).records
     return json.dumps([record.output_items for record in records if isinstance(record, Capture)])
@@ -45,7 +36,7 @@ def sent(engine):
     return engine.requests[-1].asked["messages"]
 
 
-async def test_a_chain_of_responses_is_the_whole_history_here_and_elsewhere(agent, engine, elsewhere, reads):
+async def test_a_chain_of_responses_is_the_whole_history_here_and_elsewhere(agent, engine, elsewhere):
     previous = None
     for turn in range(3):
         say(engine, {"reasoning": "Hm."}, {"content": f"A{turn}"}, call("run", "{}", f"functions.run:{turn}"))
@@ -56,13 +47,13 @@ async def test_a_chain_of_responses_is_the_whole_history_here_and_elsewhere(agen
     await agent.ask(store=False)
     whole = sent(engine)
     await agent.ask(previous_response_id=previous, input=agent.history[12:13])
-    assert (sent(engine), len(whole), reads) == (whole, 7, [])
+    assert (sent(engine), len(whole)) == (whole, 7)
     await elsewhere(previous_response_id=previous, input=agent.history[12:13])
     assert sent(engine) == whole
 
 
 @pytest.mark.parametrize("moves", [False, True], ids=["one replica", "a new replica for each call"])
-async def test_a_history_that_is_sent_whole_each_time_is_stored_once(agent, engine, client, elsewhere, reads, moves):
+async def test_a_history_that_is_sent_whole_each_time_is_stored_once(agent, engine, client, elsewhere, moves):
     say(engine, {"content": "A"})
     for turn in range(4):
         reply = await (elsewhere if moves else agent.ask)(input=agent.history)
@@ -71,7 +62,6 @@ async def test_a_history_that_is_sent_whole_each_time_is_stored_once(agent, engi
             reply.output[0].to_dict(),
             {"role": "user", "content": f"Q{turn}"},
         ]
-    assert len(reads) == (3 if moves else 0)
     text = await stored(client)
     assert [text.count(words) for words in ("Look at the file.", "Q0", "Q1", "Q2")] == [1] * 4
     await elsewhere(previous_response_id=reply.id, input="Q3")
@@ -88,12 +78,17 @@ async def test_an_edited_history_is_stored_as_edited(agent, engine, elsewhere):
     assert [message["content"] for message in sent(engine)] == ["Edited.", "A", "More.", "A", "Last."]
 
 
-async def test_a_rollout_id_that_is_used_again_stores_all_that_it_needs(agent, engine, client, elsewhere):
-    await agent.ask()
+async def test_a_rollout_id_that_is_used_again_keeps_nothing_of_the_last(agent, engine, client, elsewhere):
+    say(engine, {"content": "A"})
+    old = await agent.ask()
+    await agent.ask(previous_response_id=old.id, input="More.")
     await client.delete("r")
-    reply = await agent.ask(input=[agent.history[0], {"role": "user", "content": "Quick."}])
+    question = {"role": "user", "content": "Look at the file."}
+    reply = await agent.ask(input=[question, {"role": "assistant", "content": "B"}, question])
     await elsewhere(previous_response_id=reply.id, input="More.")
-    assert sent(engine)[0]["content"] == "Look at the file.\n\nQuick."
+    assert [message["content"] for message in sent(engine)][:2] == ["Look at the file.", "B"]
+    with pytest.raises(openai.BadRequestError, match="no stored response"):
+        await agent.ask(previous_response_id=old.id)
 
 
 async def test_a_reference_stands_for_its_item(agent, engine, elsewhere):

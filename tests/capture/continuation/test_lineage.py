@@ -19,4 +19,4 @@ async def test_a_large_response_format_takes_its_share_of_the_cache(server, clie
         await client.push(capture | {"rollout_id": rollout_id})
         assert (await cache.index(Address(run, rollout_id, 0, ""))).match("f", Message())[0] == "c"
     await clients.close()
-    assert sorted(rollout_id for _, rollout_id, _ in cache._readings) == ["c", "d"]
+    assert sorted(rollout_id for _, rollout_id, _ in cache.index.__self__._readings) == ["c", "d"]

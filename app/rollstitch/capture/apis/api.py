@@ -31,10 +31,14 @@ class Api:
         """In the words of ``engine_path``."""
         return asked
 
+    def as_asked(self, chat: Json) -> Json:
+        """That request, with only the agent's last message as its last, where several were joined."""
+        return chat
+
     def mark(self, captures: list[Json], choices: list[Choice]) -> None:
         """Adds to the captures of a whole reply, before they are stored and the agent gets its end."""
 
-    def engine_error(self, status: int, body: bytes, is_overflow: bool) -> tuple[int, Json] | bytes | None:
+    def engine_error(self, status: int, body: bytes) -> tuple[int, Json] | bytes | None:
         """For a reply that is not a 200, or cannot be read. Bytes are a whole stream; None passes it on as it is."""
         return None
 
@@ -47,6 +51,10 @@ class Api:
     def raw_event(self, data: bytes) -> bytes:
         """For the mark that ends the engine's stream, its error, or what cannot be read."""
         return b"data: %b\n\n" % data.replace(b"\n", b"\ndata: ")
+
+    def broken_off(self) -> bytes | None:
+        """The end of a stream whose engine vanished. None breaks the connection."""
+        return None
 
     def events_of(self, reply: Json, with_usage: bool) -> Iterator[Json]:
         """Those in which the engine would have streamed a whole reply."""

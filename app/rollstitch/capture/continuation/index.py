@@ -7,7 +7,6 @@ from pydantic import BaseModel, ValidationError
 from rollstitch.capture.continuation.fingerprint import VERSION, after_reply, calls_digest, reasoning_digest
 from rollstitch.capture.continuation.outcomes import NotContinued, Outcome
 from rollstitch.capture.engines.message import Message
-from rollstitch.client.asynchronous import CapturePage
 from rollstitch.records.capture import Capture, Event
 
 METADATA_KEY = "continuation"
@@ -39,20 +38,17 @@ class Index:
     cut_lengths: dict[str | None, set[int]] = field(default_factory=dict)  # of resumable texts, by their context
     set_aside: set[str | None] = field(default_factory=set)  # cancelled, lost or in conflict
 
-    def add(self, page: CapturePage, attempt: int) -> None:
-        for record in page.records:
-            if record.attempt != attempt:
-                continue
-            if isinstance(record, Event):
-                if record.kind != "begin":
-                    self.set_aside.add(record.model_call_id)
-                    self.size += 1
-            elif record.continuation_fingerprint and (note := _note_on(record)):
-                self.notes.setdefault(record.continuation_fingerprint, {})[record.model_call_id] = note
-                if note.resumable_at is not None:
-                    self.cut_lengths.setdefault(record.continuation_context_digest, set()).add(note.resumable_at)
-                # It holds the agent's whole response_format and stop string.
-                self.size += 1 + (len(note.steering) + len(note.unseen_stop)) // _CALL_BYTES
+    def add(self, record: Capture | Event) -> None:
+        if isinstance(record, Event):
+            if record.kind != "begin":
+                self.set_aside.add(record.model_call_id)
+                self.size += 1
+        elif record.continuation_fingerprint and (note := _note_on(record)):
+            self.notes.setdefault(record.continuation_fingerprint, {})[record.model_call_id] = note
+            if note.resumable_at is not None:
+                self.cut_lengths.setdefault(record.continuation_context_digest, set()).add(note.resumable_at)
+            # It holds the agent's whole response_format and stop string.
+            self.size += 1 + (len(note.steering) + len(note.unseen_stop)) // _CALL_BYTES
 
     def what_was_written(self, fingerprint: str, echo: Message) -> object:
         """The same however an agent rewrites the tool calls of a reply that was sampled here."""

@@ -4,8 +4,7 @@ The index alone says which call is a parent, and tokens are kept by their digest
 rollout, and each capture is indexed once while its rollout stays cached.
 """
 
-import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from cachetools import LRUCache
@@ -14,8 +13,8 @@ from rollstitch.capture.address import Address
 from rollstitch.capture.continuation.fingerprint import digest
 from rollstitch.capture.continuation.index import Index, Note
 from rollstitch.capture.continuation.outcomes import NotContinued, Outcome
+from rollstitch.capture.following import Follower
 from rollstitch.capture.recorder import Clients
-from rollstitch.errors import RollstitchError
 from rollstitch.records.capture import Capture
 from rollstitch.wire.arrays import INT32, Array
 
@@ -34,40 +33,11 @@ class Parent:
         return np.array_equal(prompt[: len(self.sequence)], self.sequence)
 
 
-@dataclass(slots=True)
-class _Reading:
-    index: Index = field(default_factory=Index)
-    cursor: str | None = None
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-
 class Lineage:
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
-        self._readings: LRUCache[tuple[str, str, int], _Reading] = LRUCache(
-            _CACHED_CALLS, getsizeof=lambda reading: min(reading.index.size, _CACHED_CALLS)
-        )
+        self.index = Follower(clients, Index, _CACHED_CALLS).index
         self._sequences: LRUCache[str, Array] = LRUCache(_CACHED_BYTES, getsizeof=_size)
-
-    async def index(self, address: Address) -> Index:
-        key = address.run, address.rollout_id, address.attempt
-        reading = self._readings.setdefault(key, _Reading())
-        async with reading.lock:
-            try:
-                page = await self._clients.of(address.run).captures(
-                    address.rollout_id, after=reading.cursor, prompts="as_sent"
-                )
-            except RollstitchError as error:
-                if error.code not in ("rollout_not_found", "rollout_retired"):
-                    raise
-                self._readings.pop(key, None)
-                return Index()
-            if page.restarted:
-                reading.index = Index()
-            reading.index.add(page, address.attempt)
-            reading.cursor = page.cursor
-        self._readings[key] = reading  # for its new size
-        return reading.index
 
     async def parent(self, address: Address, call_id: str, note: Note) -> Parent:
         if (sequence := self._sequences.get(note.sequence)) is not None:

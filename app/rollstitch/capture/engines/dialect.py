@@ -42,7 +42,7 @@ class Asked(BaseModel):
 class Dialect(ABC):
     probe: ClassVar[Json]  # a request for one token
     nests_sampling: ClassVar[bool] = False  # under sampling_params
-    limit_name: ClassVar[str] = "max_tokens"
+    limit_names: ClassVar[tuple[str, ...]] = ("max_tokens",)  # those that it heeds; the first wins
     request: Json  # what the engine gets
     asked: Asked
     restreams = False  # the agent asked for a stream, and the engine is asked for a whole reply

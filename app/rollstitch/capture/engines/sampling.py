@@ -8,7 +8,8 @@ from rollstitch.wire.arrays import LARGEST_ID
 
 SETTINGS = ("temperature", *NO_TRUNCATION, *NO_PENALTY)
 MODEL_SETTINGS = {*NO_TRUNCATION, "repetition_penalty"}  # those of `Sampling` that a generation config sets
-LIMITS = ("max_completion_tokens", "max_tokens", "max_new_tokens")
+CHAT_LIMITS = ("max_completion_tokens", "max_tokens")
+LIMITS = (*CHAT_LIMITS, "max_new_tokens")
 _CAUSES = ("shaped_by", "forced_by")
 
 
@@ -23,7 +24,8 @@ def sampling_in(parameters: Json, shaped_by: Iterable[str], forced_by: Iterable[
 
 
 def max_tokens_in(parameters: Json) -> int | None:
-    limit = next((parameters[name] for name in LIMITS if parameters.get(name) is not None), None)
+    names = CHAT_LIMITS if "messages" in parameters else LIMITS
+    limit = next((parameters[name] for name in names if parameters.get(name) is not None), None)
     return limit if isinstance(limit, int) and 0 <= limit <= LARGEST_ID else None
 
 

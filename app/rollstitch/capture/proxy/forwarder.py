@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from rollstitch.asgi import read_body, until_disconnect
 from rollstitch.capture.address import ADDRESS, OWN_REQUEST, SOURCE
-from rollstitch.capture.apis import api_at
+from rollstitch.capture.apis import APIS, api_at
 from rollstitch.capture.asgi import refuse, without
 from rollstitch.capture.proxy.fleet import Fleet
 from rollstitch.capture.upstream import NotReached
@@ -57,7 +57,8 @@ class Forwarder:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (scope["method"], scope["path"]) not in self._served and not scope.get(OWN_REQUEST):
-            raise NotFound("not_found", f"the proxy serves only {', '.join(map(' '.join, self._served))}")
+            served = f"{', '.join(map(' '.join, self._served))}, and under a rollout's URL POST {', '.join(APIS)}"
+            raise NotFound("not_found", f"the proxy serves only {served}")
         # Without its headers, a body is read as it came, which is how it goes on.
         body = await read_body(Headers(), receive, self._largest_body, "max_request_mb")
         # Dropping the connection is what stops the engine.

@@ -21,7 +21,7 @@ _IGNORED = (
 )
 _OWN = (*_TRANSLATED.split(), *_IGNORED.split())
 _REFUSED = ("compaction",)
-_BILLING = "x-anthropic-billing-header"  # Claude Code's block for Anthropic's accounts, which changes between calls
+_BILLING = "x-anthropic-billing-header"  # Claude Code's line for Anthropic's accounts, which changes between calls
 
 
 def chat_of(asked: Json, tools: Toolbox) -> Json:
@@ -56,7 +56,8 @@ def _configure(options: Options, config: Json) -> None:
 
 
 def _add_system(conversation: Conversation, content: Any) -> None:
-    conversation.system(text for text in map(string, _parts(content)) if not text.startswith(_BILLING))
+    texts = map(string, _parts(content))
+    conversation.system(text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts)
 
 
 def _add_message(conversation: Conversation, tools: Toolbox, message: Json) -> None:

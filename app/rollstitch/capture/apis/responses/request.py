@@ -28,9 +28,9 @@ _OWN = (*_TRANSLATED.split(), *_IGNORED.split())
 _REFUSED = ("conversation", "prompt", "background")  # each needs something that OpenAI keeps
 
 
-def chat_of(asked: Json, earlier: list[Json], items: list[Json], tools: Toolbox) -> Json:
+def chat_of(asked: Json, earlier: list[Json], items: list[Json], reader: "ItemReader") -> Json:
     """``earlier`` holds the items that ``previous_response_id`` stands for."""
-    options, reader = Options(asked, _OWN, _REFUSED), _ItemReader(tools)
+    options, tools = Options(asked, _OWN, _REFUSED), reader.tools
     read_field("reasoning", asked.get("reasoning"), lambda given: options.effort(given.get("effort")))
     read_field("text", asked.get("text"), lambda given: options.format(given.get("format")))
     if (limit := asked.get("max_output_tokens")) is not None:
@@ -45,13 +45,14 @@ def chat_of(asked: Json, earlier: list[Json], items: list[Json], tools: Toolbox)
     return options.fields | tools.fields() | reader.conversation.fields(may_resume=reader.is_cut)
 
 
-class _ItemReader:
+class ItemReader:
     """Gathers the separate items of each reply into one turn."""
 
     def __init__(self, tools: Toolbox) -> None:
         self.conversation = Conversation()
         self.is_cut = False  # the latest reply's text is unfinished, so the next goes on from it
-        self._tools = tools
+        self.last_said: list[Part] = []  # in the latest user message, which the chat joins to those before it
+        self.tools = tools
         self._response_id: str | None = None  # of the latest reply, if its items tell
 
     def add(self, item: Json) -> None:
@@ -70,21 +71,25 @@ class _ItemReader:
         elif kind == "tool_search_call" and item.get("execution") == "client":
             self._turn_of(item).add_call(item["call_id"], "tool_search", orjson.dumps(item["arguments"]).decode())
         elif kind == "tool_search_output" and item.get("execution") == "client":
-            self.conversation.tool_result(item["call_id"], [*map(self._tools.definition, self._add_tools(item))])
+            self.conversation.tool_result(item["call_id"], [*map(self.tools.definition, self._add_tools(item))])
         elif kind == "additional_tools":
             self._add_tools(item)
         elif kind == "agent_message":  # Codex's, from one of its agents to another
-            self.conversation.user(_parts(item["content"]))
+            self._add_said(item["content"])
         else:
             raise untranslatable(f"an item of type {shown(kind)}")
 
     def _add_tools(self, item: Json) -> list[str]:
-        return [name for tool in item["tools"] for name in add_tool(self._tools, tool)]
+        return [name for tool in item["tools"] for name in add_tool(self.tools, tool)]
+
+    def _add_said(self, content: Any) -> None:
+        self.last_said = _parts(content)
+        self.conversation.user(self.last_said)
 
     def _add_message(self, item: Json) -> None:
         role, content = item["role"], item["content"]
         if role == "user":
-            self.conversation.user(_parts(content))
+            self._add_said(content)
         elif role == "assistant":
             turn = self._turn_of(item)
             for part in [{"text": content}] if isinstance(content, str) else content:
@@ -101,7 +106,7 @@ class _ItemReader:
             return turn
         self._response_id = response_id_in(item.get("id"))
         if turn is None:
-            self.is_cut = False
+            self.is_cut, self.last_said = False, []
         elif (latest and self._response_id) or (turn.text and "role" in item):  # another's id, or a second message
             if not turn.text:  # Codex keeps the reasoning of a stream that failed, and asks again
                 conversation.turn = None

@@ -40,10 +40,21 @@ def choose(tools: Toolbox, choice: Any) -> None:
     if isinstance(choice, str):
         tools.choose(choice)
     elif choice["type"] == "allowed_tools":
-        tools.keep_only({name_in(tool) for tool in choice["tools"] if "name" in tool})
+        tools.keep_only({name for tool in choice["tools"] for name in _allowed(tools, tool)})
         tools.choose(choice["mode"])
     else:
         tools.force(name_in(choice) if choice["type"] in ("function", "custom") else choice["type"])
+
+
+def _allowed(tools: Toolbox, entry: Json) -> list[str]:
+    kind = entry["type"]
+    if kind == "namespace":
+        names = [name for name, origin in tools.origins.items() if origin.namespace == entry["name"]]
+    else:
+        names = [name] if (name := name_in(entry) if "name" in entry else kind) in tools.origins else []
+    if not names and not tools.leave_out(kind, _HOSTED):
+        raise ValueError(f"it allows {shown(entry.get('name', kind))}, which is not in tools or lacks its namespace")
+    return names
 
 
 def name_in(holder: Json) -> str:

@@ -18,6 +18,7 @@ _ECHOED = (
     *("instructions", "max_output_tokens", "metadata", "previous_response_id", "reasoning", "temperature", "text"),
     *("top_p", "tools", "tool_choice", "parallel_tool_calls", "store"),
 )
+_APPLIED = {"temperature": "temperature", "top_p": "top_p", "max_output_tokens": "max_tokens"}  # over the echo
 _DEFAULTS: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "store": True}
 _PART_TYPES: dict[Kind, str] = {"reasoning": "reasoning_text", "text": "output_text"}
 
@@ -102,7 +103,8 @@ class ResponseWriter(Writer):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             "total_tokens": usage.prompt + usage.generated,
         }
-        return self._response(self._status, incomplete_details=details, usage=counts)
+        applied = stated({name: (self.sampling or {}).get(own) for name, own in _APPLIED.items()})
+        return self._response(self._status, incomplete_details=details, usage=counts, **applied)
 
     def _item(self, kind: Kind, text: str | None) -> Json:
         """Without text, as it is when it opens."""

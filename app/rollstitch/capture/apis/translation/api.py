@@ -32,13 +32,13 @@ class Translation(Chat, ABC):
     def worded(failure: Failure) -> tuple[int, Json]: ...
 
     def mark(self, captures: list[Json], choices: list[Choice]) -> None:
-        self._writer.sampling = captures[0].get("sampling")
+        self._writer.sampling = captures[0]["sampling"] | {"temperature": captures[0].get("temperature")}
         if left_out := sorted(self._tools.left_out):
             captures[0].setdefault("metadata", {})["left_out_tools"] = left_out
             for kind in left_out:
                 LEFT_OUT.labels(kind).inc()
 
-    def engine_error(self, status: int, body: bytes, is_overflow: bool) -> tuple[int, Json] | bytes:
+    def engine_error(self, status: int, body: bytes) -> tuple[int, Json] | bytes:
         return self.worded(Failure.of_engine(status, body))
 
     def reply(self, reply: Any) -> bytes:
@@ -49,3 +49,6 @@ class Translation(Chat, ABC):
 
     def raw_event(self, data: bytes) -> bytes:
         return self._writer.end(None if data == DONE else Failure.of_engine(200, data))
+
+    def broken_off(self) -> bytes:
+        return self._writer.end(Failure(502, "the engine's stream broke off"))

@@ -59,7 +59,9 @@ class Conversation:
 
     def user(self, parts: list[Part]) -> None:
         self.end_turn()
-        self._said = parts if self._said is None else self._said + parts
+        if self._said is None:
+            self._said = []
+        self._said += parts
 
     def tool_result(self, agent_id: str, content: str | list[Part]) -> None:
         """Its images are the user's too, as few templates show a tool's."""

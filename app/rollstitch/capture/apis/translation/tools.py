@@ -37,12 +37,12 @@ class Toolbox:
         self.is_single = False  # the agent takes one call at a time
         self._choice: str | Json = "auto"
         self._functions: dict[str, Json] = {}
-        self._origins: dict[str, Origin] = {}
+        self.origins: dict[str, Origin] = {}
 
     def add(self, origin: Origin, tool: Json, description: str | None, parameters: Json | None) -> str:
         """Returns the function's name. ``tool`` is the agent's, whose flags are the same in both APIs."""
         name = function_name(origin.name, origin.namespace)
-        if self._origins.setdefault(name, origin) != origin:
+        if self.origins.setdefault(name, origin) != origin:
             raise Invalid("invalid_request", f"two tools have the name {shown(name)} in a chat; rename one")
         # Some templates fail on a function that lacks either.
         function = {"name": name, "description": description or "", "parameters": parameters or schema({})}
@@ -63,7 +63,7 @@ class Toolbox:
 
     def origin_of(self, name: str) -> Origin:
         """A model may call a function that it was not offered."""
-        return self._origins.get(name) or Origin(name)
+        return self.origins.get(name) or Origin(name)
 
     def keep_only(self, names: set[str]) -> None:
         self._functions = {name: function for name, function in self._functions.items() if name in names}

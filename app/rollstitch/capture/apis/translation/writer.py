@@ -57,7 +57,7 @@ class Writer(ABC):
         self.id = ""  # the engine's, which is the capture's response_id
         self.model = str(model or "")
         self.usage = Usage()
-        self.sampling: Json | None = None  # the capture's, by whose limit a cut tool call shows
+        self.sampling: Json | None = None  # as applied, by whose limit a cut tool call shows
         self.finish_reason: str | None = None
         self.stopped_at: object = None
         self._open: Kind | None = None

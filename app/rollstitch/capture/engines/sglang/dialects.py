@@ -13,6 +13,7 @@ from rollstitch.capture.engines.dialect import (
     says_nothing,
     unasked,
 )
+from rollstitch.capture.engines.sampling import CHAT_LIMITS
 from rollstitch.capture.fields import Json
 from rollstitch.records.validation import validated
 
@@ -68,6 +69,7 @@ def _added_meta(logprobs: object, row: int, routes: object) -> list[str]:
 
 class SglangChat(Dialect):
     probe = CHAT_PROBE
+    limit_names = CHAT_LIMITS
 
     def __init__(self, request: Json, wanted: Wanted) -> None:
         self.asked = asked = validated(_ChatAsked, request)
@@ -120,7 +122,7 @@ class SglangChat(Dialect):
 class SglangGenerate(Dialect):
     probe: ClassVar[Json] = {"input_ids": PROBE_IDS, "sampling_params": {"max_new_tokens": 1}}
     nests_sampling = True
-    limit_name = "max_new_tokens"
+    limit_names = ("max_new_tokens",)
 
     def __init__(self, request: Json, wanted: Wanted) -> None:
         self.asked = asked = validated(_GenerateAsked, request)

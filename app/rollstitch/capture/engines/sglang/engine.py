@@ -1,5 +1,6 @@
 """SGLang's paths, and how it is asked about itself."""
 
+import sys
 from typing import ClassVar
 
 from rollstitch.capture.asking import context_in
@@ -39,4 +40,5 @@ class Sglang(Engine):
         elif "tool_call_parser" in info and tools.is_offered and not tools.is_binding:
             profile.adds_grammar = info["tool_call_parser"] in _CONSTRAINING_PARSERS
         if prober.kind.path == CHAT and (models := await prober.ask("/v1/models")):
-            profile.context = context_in(models)
+            # A small pool for keys and values bounds a request too.
+            profile.context = min(context_in(models), info.get("max_req_input_len") or sys.maxsize)

@@ -21,6 +21,7 @@ from rollstitch.capture.engines.dialect import (
     says_nothing,
     unasked,
 )
+from rollstitch.capture.engines.sampling import CHAT_LIMITS
 from rollstitch.capture.fields import Json
 from rollstitch.errors import Invalid
 from rollstitch.records.validation import validated
@@ -111,6 +112,7 @@ class _OpenAiDialect(_VllmDialect):
 
 class VllmChat(_OpenAiDialect):
     probe = CHAT_PROBE
+    limit_names = CHAT_LIMITS
 
     def __init__(self, request: Json, wanted: Wanted) -> None:
         asked = validated(_ChatAsked, request)

@@ -39,7 +39,8 @@ class VllmReply(Reply):
 
     @property
     def _sampling(self) -> Json:
-        return self.request.get("sampling_params") or self.request
+        """The other paths ignore a ``sampling_params``."""
+        return (self.request.get("sampling_params") or {}) if "token_ids" in self.request else self.request
 
     def samples(self) -> int:
         return int(self._sampling.get("n") or 1)
