@@ -1,6 +1,7 @@
 import compileall
 import functools
 import json
+import socket
 import uuid
 from contextlib import ExitStack
 
@@ -86,6 +87,19 @@ def start_server():
     yield start
     for process in started:
         process.kill()
+
+
+@pytest.fixture
+def closed_port():
+    """It refuses connections until it is served."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield bound
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "streamed"])
+def stream(request):
+    return request.param
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The least that a proxy on this stack can do: pass the bytes on, unread."""
 
+import asyncio
 import sys
 from functools import cache
 
@@ -22,6 +23,7 @@ async def relay(scope, receive, send) -> None:
     async with _session().post(scope["path"], data=body) as reply:
         await send({"type": "http.response.start", "status": reply.status})
         while piece := await reply.content.readany():
+            await asyncio.sleep(0)  # as the proxy does: all streams read, then all write
             await send({"type": "http.response.body", "body": piece, "more_body": True})
     await send({"type": "http.response.body"})
 

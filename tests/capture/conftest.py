@@ -1,5 +1,3 @@
-import socket
-
 import pytest
 
 from rollstitch.capture.middleware import CaptureMiddleware
@@ -10,14 +8,6 @@ from tests.capture.support import ProxyProcess, agent_at, listen, proxy_of, serv
 @pytest.fixture
 async def engine():
     return FakeVllm()
-
-
-@pytest.fixture
-def closed_port():
-    """It refuses connections until it is served."""
-    with socket.socket() as bound:
-        bound.bind(("127.0.0.1", 0))
-        yield bound
 
 
 @pytest.fixture(scope="package")
@@ -60,8 +50,3 @@ def rollout_url(front, run):
 async def agent(front, client):
     async with agent_at(client.base_url(front, "r")) as agent:
         yield agent
-
-
-@pytest.fixture(params=[False, True], ids=["plain", "streamed"])
-def stream(request):
-    return request.param

@@ -8,8 +8,6 @@ from hypothesis import strategies as st
 
 from rollstitch.capture.address import Address
 from rollstitch.capture.prompts import Prompts
-from tests.capture.support import CHAT, parsed, post, with_middleware
-from tests.templates.engine import Reply, ScriptedVllm
 
 START = b",".join(b"%d" % id_ for id_ in range(2000))
 SHAPES = [
@@ -45,16 +43,3 @@ def test_a_prompt_that_changes_after_a_long_start_is_read_anew():
     for ending in (b",1,2", b",3,2,4"):
         prompts.read(address, SHAPES[0] % (START + ending), lambda event: read.append(event["prompt_token_ids"]))
     assert isinstance(read[1], np.ndarray) and read[1][-3:].tolist() == [3, 2, 4]
-
-
-async def test_a_long_chat_is_captured_exactly_and_its_agent_gets_the_ids_it_asks_for(server, client, stream):
-    engine, messages = ScriptedVllm(lambda _: Reply("Yes."), "llama3.1"), []
-    async with with_middleware(engine, server) as url:
-        for wants_ids in (False, True, False):
-            messages.append({"role": "user", "content": "Is this long? " * 300 + "Say."})
-            request = CHAT | {"messages": messages, "stream": stream, "return_token_ids": wants_ids}
-            reply = parsed(await post(f"{client.base_url(url, 'r')}/chat/completions", request))
-            assert (reply[0] if stream else reply)["prompt_token_ids"] == (engine.log[-1].prompt if wants_ids else None)
-            messages.append({"role": "assistant", "content": "Yes."})
-    captures = [each for each in (await client.captures("r", prompts="full")).records if not hasattr(each, "kind")]
-    assert [each.prompt_token_ids.tolist() for each in captures] == [each.prompt for each in engine.log]

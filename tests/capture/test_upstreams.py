@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from rollstitch.capture.address import Address
 from rollstitch.capture.proxy import upstream_of
+from rollstitch.capture.settings import ProxySettings
 from tests.capture.fake_vllm import FakeVllm
 from tests.capture.support import (
     CHAT,
@@ -69,7 +70,7 @@ async def test_a_request_outside_a_rollout_also_goes_to_the_next_upstream(server
 
 
 @pytest.mark.parametrize("fault", ["failing", "frozen"])
-async def test_a_dead_upstream_gets_new_rollouts_once_it_is_back_and_moved_ones_stay(server, client, run, fault):
+async def test_a_dead_upstream_gets_its_rollouts_again_once_it_is_back(server, client, run, fault):
     sick, is_well = FakeVllm(), asyncio.Event()
 
     async def health():
@@ -85,7 +86,7 @@ async def test_a_dead_upstream_gets_new_rollouts_once_it_is_back_and_moved_ones_
         is_well.set()
         await found(url, one, True)
         assert (await captured(client, url, CHAT, rollout_id=new)).source == one
-        assert (await captured(client, url, CHAT, rollout_id=moved)).source == two
+        assert (await captured(client, url, CHAT, rollout_id=moved)).source == one
 
 
 @pytest.mark.parametrize(("status", "ready"), [(404, 200), (503, 503)])
@@ -130,6 +131,22 @@ async def test_the_proxy_is_not_ready_without_its_service(engine, closed_port):
         await found(url, upstream, True)
         response = await post(f"{url}/readyz", method="GET")
     assert (response.status_code, response.json()["error"]["code"]) == (503, "service_unavailable")
+
+
+@pytest.mark.parametrize(("token", "status"), [("p" * 16, 200), ("wrong", 503)])
+async def test_the_proxy_is_ready_at_once_but_only_with_a_token(
+    engine, start_server, tmp_path, monkeypatch, token, status
+):
+    service = start_server(tmp_path, "--push-token", "p" * 16)
+    monkeypatch.setenv("ROLLSTITCH_TOKEN", token)
+    async with serving(engine) as upstream, proxy_of(service, upstream) as url:
+        assert (await post(f"{url}/readyz", method="GET")).status_code == status
+
+
+@pytest.mark.parametrize("text", ["http://engine:8000/v1", '["http://engine:8000"]'])
+def test_the_variable_holds_one_upstream_or_a_list(monkeypatch, text):
+    monkeypatch.setenv("ROLLSTITCH_UPSTREAM", text)
+    assert ProxySettings().upstream == ["http://engine:8000"]
 
 
 async def test_each_call_is_counted_once_by_its_api_and_outcome(server, engine, client):

@@ -180,3 +180,9 @@ def test_the_service_alone_loads_no_proxy(start_server, tmp_path):
     loaded = set(re.findall(r"\| +([\w.]+)$", (tmp_path / "imports").read_text(), re.MULTILINE))
     assert "rollstitch.server.app" in loaded
     assert not loaded & {"aiohttp", "rollstitch.capture.settings", "rollstitch.capture.middleware"}
+
+
+def test_a_flag_of_the_proxy_asks_for_an_upstream(tmp_path):
+    serve = [sys.executable, "-m", "rollstitch", "serve", "--port", "0", "--continuation", "off"]
+    done = subprocess.run(serve, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (2, "rollstitch: --upstream: Field required\n")

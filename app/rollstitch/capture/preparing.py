@@ -14,6 +14,7 @@ from rollstitch.capture.engines.dialect import CHAT, Dialect, Wanted
 from rollstitch.capture.engines.engine import Engine
 from rollstitch.capture.engines.errors import MISSHAPEN
 from rollstitch.capture.engines.grammar import ToolUse
+from rollstitch.capture.engines.media import has_media
 from rollstitch.capture.engines.prober import Prober
 from rollstitch.capture.engines.profile import Kind, Profile
 from rollstitch.capture.engines.sampling import LIMITS, max_tokens_in
@@ -102,16 +103,11 @@ class Preparer:
         if longest_prompt <= 0:
             return False
         try:
-            if len(encoded(chat)) + _TEMPLATE_TOKENS < longest_prompt and not any(map(_has_media, chat["messages"])):
+            if len(encoded(chat)) + _TEMPLATE_TOKENS < longest_prompt and not has_media(chat):
                 return True  # no token is shorter than a byte
             return await count_tokens(asker, self._engine, chat) < longest_prompt
         except (Unanswered, *MISSHAPEN):
             return True
-
-
-def _has_media(message: Json) -> bool:
-    content = message.get("content")
-    return isinstance(content, list) and any(part.get("type") != "text" for part in content)
 
 
 async def count_tokens(asker: Asker, engine: Engine, chat: Json) -> int:

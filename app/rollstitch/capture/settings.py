@@ -1,8 +1,10 @@
 """Every setting of the middleware and the proxy. Each is also a ``ROLLSTITCH_*`` variable."""
 
+import json
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, HttpUrl, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, HttpUrl, model_validator
+from pydantic_settings import NoDecode
 
 from rollstitch.client.connection import DEFAULT_URL
 from rollstitch.environment import EnvironmentSettings
@@ -18,6 +20,13 @@ def _plain_url(text: str) -> str:
 
 def _engine_root(url: str) -> str:
     return url.removesuffix("/v1")
+
+
+def _listed(urls: object) -> object:
+    """A variable holds one URL, or a JSON list."""
+    if isinstance(urls, str):
+        return json.loads(urls) if urls.lstrip().startswith("[") else [urls]
+    return urls
 
 
 Url = Annotated[str, AfterValidator(_plain_url)]
@@ -68,7 +77,9 @@ class CaptureSettings(_Capturing):
 class Forwarding(_Capturing):
     """What a proxy needs, beside its own address and the service's."""
 
-    upstream: list[EngineUrl] = Field(min_length=1, description="An engine's URL, for the proxy to forward to.")
+    upstream: Annotated[list[EngineUrl], NoDecode, BeforeValidator(_listed)] = Field(
+        min_length=1, description="An engine's URL, for the proxy to forward to."
+    )
     proxy_workers: int = Field(1, ge=1, description="The proxy's processes. They share its port.")
     health_seconds: float = Field(
         5, gt=0, allow_inf_nan=False, description="Between checks of an upstream. It has twice as long to answer."

@@ -15,16 +15,16 @@ if TYPE_CHECKING:
 
 def serve(context: typer.Context) -> None:
     """Run the service, and with `--upstream` the proxy too."""
+    from rollstitch.server.settings import Settings
+
     # The proxy's settings load its libraries, which the service alone should not wait for.
-    if os.environ.get("ROLLSTITCH_UPSTREAM") or {"--upstream", "--help"} & {
-        word.split("=")[0] for word in context.args
-    }:
+    flags = {word.split("=")[0][2:].replace("-", "_") for word in context.args if word.startswith("--")}
+    own = {spelling for name in Settings.model_fields for spelling in (name, f"no_{name}")}
+    if os.environ.get("ROLLSTITCH_UPSTREAM") or flags - own:
         from rollstitch.server.proxy import SettingsWithProxy, serve_with_proxy
 
         run_with_settings(context, SettingsWithProxy, serve_with_proxy)
     else:
-        from rollstitch.server.settings import Settings
-
         run_with_settings(context, Settings, _serve)
 
 

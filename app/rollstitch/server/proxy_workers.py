@@ -7,6 +7,7 @@ import tempfile
 import threading
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Self
 
 from prometheus_client.multiprocess import mark_process_dead
@@ -67,6 +68,7 @@ class Workers:
         self._keeper.join()
 
     def _launch(self) -> Connection:
+        Path(self._metrics.name).mkdir(0o700, exist_ok=True)  # a cleaner of temporary files may have removed it
         here, there = _SPAWN.Pipe()
         arguments = self._settings, self._variables, self._log_level, self._listener, there
         with there:

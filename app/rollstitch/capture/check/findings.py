@@ -70,7 +70,9 @@ class Examination:
         """Raises `Unanswered` if the engine fails a plain chat. Without ids, nothing else can be told."""
         try:
             capture = await self._capture({})
-        except (Uncapturable, EngineFailed) as error:
+        except EngineFailed as error:
+            raise Unanswered(CHAT, 500, error.detail) from None
+        except Uncapturable as error:
             fact = error.detail.partition(";")[0]
             return [await self._identity(None), Finding("ids", "gap", fact, self._cures["ids"])]
         profile = await self._prober.profile(self._engine.describe)

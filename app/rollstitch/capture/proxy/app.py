@@ -4,6 +4,7 @@ import asyncio
 import os
 from functools import partial
 
+import anyio
 import orjson
 from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -62,14 +63,20 @@ class _Proxy:
         await send({"type": "lifespan.shutdown.complete"})
 
     async def _readyz(self, send: Send) -> None:
-        url = f"{self._settings.url}/readyz"
-        if fault := await fault_of(self._session, url, _SERVICE_SECONDS, proxy_for(URL(url)), least_fault=300):
+        if fault := await self._service_fault("/readyz"):
             error = Unavailable("service_unavailable", f"the service is not ready: {fault}; start it, or check --url")
-        elif not self._fleet.has_live_upstream:
+        elif fault := await self._service_fault(f"/v1/runs/{self._settings.run}/settings"):
+            error = Unavailable("service_unavailable", f"the service refuses the proxy: {fault}; set ROLLSTITCH_TOKEN")
+        elif not await self._fleet.has_live_upstream():
             error = Unavailable("no_upstream", "no upstream is alive; start an engine, or check --upstream")
         else:
             return await _healthz(send)
         return await refuse(send, api_at("/readyz"), error)
+
+    async def _service_fault(self, path: str) -> str | None:
+        url, token = self._settings.url + path, os.environ.get("ROLLSTITCH_TOKEN")
+        headers = {"authorization": f"Bearer {token}"} if token else {}
+        return await fault_of(self._session, url, _SERVICE_SECONDS, 300, proxy=proxy_for(URL(url)), headers=headers)
 
 
 async def _send_after_the_others(send: Send, message: Message) -> None:
@@ -84,7 +91,8 @@ async def _healthz(send: Send) -> None:
 
 async def _metrics(send: Send) -> None:
     registry = REGISTRY
-    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # each worker keeps its values in files there
+    if folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR"):  # each worker keeps its values in files there
+        await anyio.Path(folder).mkdir(0o700, exist_ok=True)
         MultiProcessCollector(registry := CollectorRegistry())  # type: ignore[no-untyped-call]
     text = await asyncio.to_thread(generate_latest, registry)
     await respond(send, 200, [(b"content-type", b"text/plain; version=0.0.4")], text)

@@ -4,9 +4,9 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import aiohttp
-from cachetools import LRUCache
 from prometheus_client import Gauge
 from xxhash import xxh3_64_intdigest
 
@@ -14,7 +14,6 @@ from rollstitch.capture.address import Address
 
 log = logging.getLogger(__name__)
 
-_MOST_MOVED = 100_000
 _SECONDS_WHILE_DEAD = 1
 _UP = Gauge("rollstitch_upstream_up", "1 if the upstream is alive.", ["upstream"], multiprocess_mode="livemin")
 
@@ -31,23 +30,17 @@ class Fleet:
         self._upstreams = list(dict.fromkeys(upstreams))
         self._usable = self._upstreams
         self._is_alive: dict[str, bool] = {}  # of those that have been checked
-        self._moved: LRUCache[tuple[str, str], str] = LRUCache(_MOST_MOVED)
+        self._has_checked = asyncio.Event()
         self._turns = itertools.count()
 
-    @property
-    def has_live_upstream(self) -> bool:
+    async def has_live_upstream(self) -> bool:
+        """At the start, it waits to know."""
+        await self._has_checked.wait()
         return any(self._is_alive.values())
 
     def choose(self, address: Address | None) -> str:
-        """A rollout that had to move stays where it went, as that engine now has its prefix cached."""
-        if address is None:
-            upstreams = self._usable or self._upstreams
-            return upstreams[next(self._turns) % len(upstreams)]
-        rollout = address.run, address.rollout_id
-        upstream = self._moved.get(rollout) or upstream_of(address, self._upstreams)
-        if self.has_better_than(upstream):
-            upstream = self._moved[rollout] = upstream_of(address, self._usable)
-        return upstream
+        upstreams = self._usable or self._upstreams
+        return upstream_of(address, upstreams) if address else upstreams[next(self._turns) % len(upstreams)]
 
     def has_better_than(self, upstream: str) -> bool:
         return self._is_alive.get(upstream) is False and bool(self._usable)
@@ -56,6 +49,8 @@ class Fleet:
         was_alive = self._is_alive.get(upstream, True)
         self._is_alive[upstream] = is_alive = fault is None
         _UP.labels(upstream).set(is_alive)
+        if is_alive or len(self._is_alive) == len(self._upstreams):
+            self._has_checked.set()
         if is_alive != was_alive:
             self._usable = [each for each in self._upstreams if self._is_alive.get(each, True)]
             log.warning("%s is %s", upstream, "back" if is_alive else f"dead: {fault!a}")
@@ -72,11 +67,11 @@ class Fleet:
 
 
 async def fault_of(
-    session: aiohttp.ClientSession, url: str, seconds: float, proxy: str | None = None, least_fault: int = 500
+    session: aiohttp.ClientSession, url: str, seconds: float, least_fault: int = 500, **options: Any
 ) -> str | None:
     """By default a 401 or a 404 is no fault: a gateway before an engine may hide its health route."""
     try:
-        async with asyncio.timeout(seconds), session.get(url, allow_redirects=False, proxy=proxy) as reply:
+        async with asyncio.timeout(seconds), session.get(url, allow_redirects=False, **options) as reply:
             return f"{url} answered {reply.status}" if reply.status >= least_fault else None
     except TimeoutError:
         return f"{url} did not answer within {seconds:g} seconds"

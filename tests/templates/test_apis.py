@@ -15,6 +15,11 @@ from tests.templates.engine import Reply, ScriptedVllm
 LOOK, RUN = ("look", {"command": "the file é", "lines": 3}), ("run", {"command": "ls"})
 
 
+@pytest.fixture(params=[MessagesAgent, ResponsesAgent], ids=["messages", "responses"])
+def kind(request):
+    return request.param
+
+
 @pytest.mark.parametrize("model", ["qwen3", "glm"])
 async def test_a_run_with_tools_and_reasoning_is_one_exact_sample(server, client, kind, stream, model):
     replies = [Reply(reasoning="The user wants it.", calls=[LOOK, RUN]), Reply("Done."), Reply("The file.")]
