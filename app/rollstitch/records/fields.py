@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Any, TypeVar
 
 import orjson
+from annotated_types import Interval
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -82,7 +83,8 @@ def _depth(value: Any) -> int:
 
 Id = Annotated[str, StringConstraints(pattern=ID_PATTERN)]
 Label = Annotated[str, StringConstraints(max_length=1000)]
-Natural = Annotated[int, Field(ge=0, le=2**31 - 1)]
+# Not a `Field`: pydantic 2.10 writes the default of one use into it, and so into every other.
+Natural = Annotated[int, Interval(ge=0, le=2**31 - 1)]
 # Not dict[str, Any], which makes a fault of every wrong key: fail_fast on a dict needs pydantic 2.14.
 AnyObject = Annotated[dict[Any, Any], AfterValidator(_text_keys)]
 JsonObject = Annotated[dict[Any, Any], AfterValidator(_plain_json)]
