@@ -1,8 +1,11 @@
+from collections import Counter
+
 import pytest
 
 from rollstitch import assemble
 from rollstitch.assembly.link import Linker
 from rollstitch.capture.engines import read_reply
+from rollstitch.ledger.log import Call
 
 CAT, DOG, SCREEN = "data:image/png;base64,Y2F0", "data:image/png;base64,ZG9n", "file:///screen.png"
 PLACES = {"image": [{"offset": 1, "length": 2}]}
@@ -77,6 +80,18 @@ def test_a_changed_earlier_image_breaks_the_chain(changed, stated):
     assert trajectory.calls[2].parent_call_id == [None, "c1"][changed]
     assert len(trajectory.samples) == 2
     assert [each.cause for each in trajectory.breaks] == ["media_changed"]
+
+
+def test_retries_among_screenshots_read_each_calls_spans_a_fixed_number_of_times(monkeypatch):
+    def readings_for_each_call(turns):
+        calls, read = screenshots(*[CAT] * turns), []
+        retries = [call | {"model_call_id": f"x{at}", "generation_token_ids": [6]} for at, call in enumerate(calls)]
+        monkeypatch.setattr(Call, "media", property(lambda call: read.append(call) or media(call)))
+        assemble([call for pair in zip(retries, calls, strict=True) for call in pair], mode="forest")
+        return max(Counter(read).values())
+
+    media = Call.media.fget
+    assert readings_for_each_call(30) == readings_for_each_call(5)
 
 
 def test_the_check_catches_a_chain_across_a_changed_image(monkeypatch):

@@ -55,6 +55,7 @@ class ScriptedVllm(Starlette):
         self.template = self.model.template
         self.log = []  # a Generation for each chat but the probes
         self.asked = []  # the path and the body of every other request
+        self.breaks_off = False  # a stream then has an error in place of its last token
         self.call_id = lambda index: f"chatcmpl-tool-{uuid.uuid4().hex[:16]}"
         self._sampler, self._random = FakeSampler(), random.Random(0)
 
@@ -119,13 +120,14 @@ class ScriptedVllm(Starlette):
         return prompt, min(limit or context, context - len(prompt))
 
     async def _chat(self, request):
-        if "x-rollstitch-probe" in request.headers:
+        body, is_probe = await request.json(), "x-rollstitch-probe" in request.headers
+        if is_probe and body.get("top_logprobs"):
             return await self._sampler.answer(request)
-        body = await request.json()
         prompt, room = self._prompt(body)
         tokens, deltas, ending = self._generate(body, prompt, room)
         logprobs = [-self._random.randrange(1, 256) / 64 for _ in tokens]  # exact as float32
-        self.log.append(Generation(body, prompt, tokens, logprobs))
+        if not is_probe:
+            self.log.append(Generation(body, prompt, tokens, logprobs))
 
         def choice(start, stop):
             entries = [self._entry(body, *pair) for pair in zip(tokens[start:stop], logprobs[start:stop], strict=True)]
@@ -149,6 +151,9 @@ class ScriptedVllm(Starlette):
 
         async def stream():
             for event in events:
+                if self.breaks_off and event["choices"][0]["finish_reason"]:
+                    yield 'data: {"error": {"message": "The engine died."}}\n\n'
+                    break
                 yield f"data: {json.dumps(frame | {'object': 'chat.completion.chunk'} | event)}\n\n"
             yield "data: [DONE]\n\n"
 

@@ -17,7 +17,7 @@ from tests.templates.engine import Reply, ScriptedVllm
 
 
 class Engine(ScriptedVllm):
-    """It answers a probe without top logprobs as it does any chat, and ``routes`` take the place of its own."""
+    """``edit`` changes each chat, and ``routes`` take the place of its own."""
 
     def __init__(self, model="llama3.1", edit=lambda body: body, key=None, routes=None, **sampler):
         super().__init__(lambda _: Reply("Red."), model)
@@ -48,9 +48,8 @@ class Engine(ScriptedVllm):
             return await super()._chat(request)
         if isinstance(edited := self._edit(body), Response):
             return edited
-        plain = Request(request.scope | {"headers": []})
-        plain._json = edited
-        return await super()._chat(plain)
+        request._json = edited
+        return await super()._chat(request)
 
 
 def without(name):

@@ -42,6 +42,8 @@ TURNS = {  # the history, a reply that ends in "lastwords", and new messages
 NAMES = [
     path.stem for path in sorted(FOLDER.glob("*.jinja")) if "_training" not in path.stem or "deepseek" in path.stem
 ]
+# These do not end a tool call as they end a text, so nothing shows how to close a cut one.
+NO_END_AFTER_A_CALL = ("gptoss", "gemma4", "diffusion_gemma", "inkling", "muse_")
 # These move the system message to the last question.
 REFUSED = {(name, turn) for name in ("mistral_7b_v0_3", "mistral_nemo") for turn in ("text", "text after a call")}
 
@@ -76,8 +78,11 @@ async def test_no_template_gives_a_wrong_prompt(name):
                 joint = await Joint(render, request, len(history), plain).after(
                     tokens(before + reply_end + end), is_cut
                 )
-            except NotContinued:
-                assert "system" in turn or (name, turn) in REFUSED, turn
+            except NotContinued as refusal:
+                if is_cut and refusal.cause is Outcome.UNKNOWN_ENDING:
+                    assert reply.get("tool_calls") and name.startswith(NO_END_AFTER_A_CALL), turn
+                else:
+                    assert "system" in turn or (name, turn) in REFUSED, turn
                 continue
             added = template.decode(joint)
             assert sorted(re.findall("news.", added)) == sorted(re.findall("news.", text)), turn

@@ -4,6 +4,7 @@ import pytest
 
 from rollstitch.capture.asking import Asker
 from rollstitch.capture.continuation import survey
+from rollstitch.capture.deferred import definition_of
 from rollstitch.capture.engines.served import ENGINES
 from tests.templates.agent import TOOLS, agent_of, user
 from tests.templates.engine import Reply, ScriptedVllm
@@ -44,6 +45,8 @@ async def test_replies_that_are_cut_anywhere_are_closed_and_continued(server, cl
             (Reply("Look at the file, then run."), {"stop": [","]}),
             (Reply("Done."), {}),
         ):
+            if reply.calls and model == "gpt-oss":
+                continue
             await agent.gets(reply, **limits)
             agent.answers()
         await agent.assert_one_exact_sample()
@@ -80,6 +83,83 @@ async def test_a_tool_call_with_an_ending_that_cannot_be_placed_is_not_continued
         agent.answers()
         await agent.gets(Reply("Done."))
         assert await agent.outcomes() == ["first_turn", "unknown_ending"]
+
+
+async def joints(agent, *limits):
+    """What follows one tool call under each of these limits."""
+    opening, found = agent.messages, []
+    for at, limit in enumerate(limits):
+        agent.messages = [*opening, user(str(at))]
+        await agent.gets(Reply(calls=[RUN]), max_tokens=limit)
+        agent.answers("More.")
+        await agent.gets(Reply("Done."))
+        before, after = agent.engine.log[-2:]
+        found.append(agent.engine.template.decode(after.prompt[len(before.sequence) :]))
+    return found
+
+
+@pytest.mark.parametrize("model", MODELS)
+async def test_a_tool_call_that_ends_exactly_at_the_limit_is_not_closed_again(server, client, model):
+    async with agent_of(model, server, client, tools=TOOLS, drifts=False) as agent:
+        whole = await joints(agent, None)
+        assert await joints(agent, len(agent.engine.log[0].generated)) == whole
+
+
+async def test_a_cut_tool_call_is_not_continued_where_nothing_shows_how_to_close_it(server, client):
+    async with agent_of("gpt-oss", server, client, tools=TOOLS, drifts=False) as agent:
+        await agent.gets(Reply(calls=[RUN]))
+        agent.messages.pop()
+        length = len(agent.engine.log[0].generated)
+        await joints(agent, length - 2, length - 3, length - 4)
+        assert (await agent.outcomes())[2::2] == ["unknown_ending"] * 3
+
+
+@pytest.mark.parametrize("is_prefill", [False, True])
+@pytest.mark.parametrize(
+    ("model", "end", "spelt", "joint"),
+    [
+        ("gpt-oss", None, "<|return|>", "Done.<|return|><|start|>user"),
+        ("qwen3", "<|endoftext|>", "<|endoftext|>", "Done.<|endoftext|>\n<|im_start|>user"),
+        ("glm", "<|endoftext|>", "<|user|>", "Done.<|endoftext|><|user|>"),
+    ],
+)
+async def test_text_that_spells_an_end_token_does_not_move_the_joint(
+    server, client, model, end, spelt, joint, is_prefill
+):
+    async with agent_of(model, server, client) as agent:
+        await agent.gets(Reply("Done.", end=end))
+        agent.answers("More." if is_prefill else f"cat: {spelt}")
+        agent.messages += [{"role": "assistant", "content": f"cat: {spelt} is"}] * is_prefill
+        await (agent.resumes if is_prefill else agent.gets)(Reply(" the file."))
+        assert joint in agent.engine.template.decode((await agent.assert_one_exact_sample()).token_ids)
+
+
+def deferred(name, description="Old."):
+    function = TOOLS[0]["function"] | {"name": name, "description": description, "defer_loading": True}
+    return {"type": "function", "function": function}
+
+
+@pytest.mark.parametrize(
+    ("later", "defined", "outcome"),
+    [
+        ([deferred("a")], [], "spliced"),
+        ([deferred("a")], [deferred("a")], "spliced"),
+        ([deferred("a"), deferred("b")], [deferred("b")], "spliced"),
+        ([deferred("a"), deferred("b")], [], "rendering_changed"),
+        ([deferred("a"), deferred("b", "New.")], [deferred("b")], "rendering_changed"),
+        ([deferred("a", "New.")], [], "rendering_changed"),
+        ([], [], "rendering_changed"),
+    ],
+    ids=["kept", "found", "added and found", "added", "defined otherwise", "changed", "removed"],
+)
+async def test_a_deferred_tool_may_change_only_if_a_message_defines_it(server, client, later, defined, outcome):
+    async with agent_of("qwen3", server, client) as agent:
+        await agent.gets(Reply("Done."), tools=[*TOOLS, deferred("a")])
+        agent.answers("\n".join(definition_of(tool["function"]) for tool in defined))
+        for _ in range(2):
+            await agent.gets(Reply("Done."), tools=TOOLS + later)
+            agent.answers()
+        assert await agent.outcomes() == ["first_turn", outcome, "spliced"]
 
 
 @pytest.mark.parametrize(("model", "outcome"), [("qwen3", "spliced"), ("deepseek", "rendering_changed")])

@@ -88,6 +88,20 @@ async def test_a_prefill_that_the_replys_tokens_would_belie_forks_from_the_turn_
         assert third.prompt[: len(second.sequence)] != second.sequence
 
 
+async def test_an_engine_that_cannot_leave_a_turn_open_closes_the_cut_reply_and_opens_another(server, client):
+    """As vLLM's Harmony renderer does."""
+    async with agent_of("gpt-oss", server, client) as agent:
+        engine, closing = agent.engine, {"continue_final_message": False, "add_generation_prompt": True}
+        rendering = engine.rendering
+        engine.rendering = lambda request: rendering(request | closing)
+        await agent.gets(LONG, max_tokens=50)
+        await agent.resumes(Reply(" Done."))
+        assert shown(agent) == engine.template.decode(engine.log[0].sequence) + "<|end|><|start|>assistant"
+        agent.answers()
+        await agent.gets(Reply("Done."))
+        await agent.assert_one_exact_sample()
+
+
 async def test_sglangs_renderer_is_not_told_what_its_chat_route_would_ignore():
     async def tokenize(request):
         return JSONResponse({"tokens": [len(await request.json())]})

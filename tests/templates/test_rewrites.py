@@ -1,5 +1,6 @@
 """The model goes on from the tool calls that it wrote, however the agent writes them back."""
 
+import json
 from copy import deepcopy
 
 import pytest
@@ -75,6 +76,43 @@ async def test_a_rewrite_that_could_be_of_either_fork_starts_a_new_chain(server,
             agent.answers()
             await agent.gets(running("the same"))
         assert (await agent.outcomes())[2:] == ["ambiguous", "spliced"]
+
+
+async def as_a_side_call(agent, reply):
+    agent.http.headers["x-side-call"] = "true"
+    await agent.gets(reply)
+    del agent.http.headers["x-side-call"]
+
+
+async def unsupported(agent, reply):
+    await agent.gets(reply, return_prompt_text=True)
+
+
+async def in_a_stream_that_breaks_off(agent, reply):
+    agent.engine.script, agent.engine.breaks_off = lambda _: reply, True
+    request = {"model": "m", "messages": agent.messages, "stream": True} | agent.fields
+    await agent.http.post("chat/completions", json=request)
+    agent.engine.breaks_off = False
+    function = {"name": "run", "arguments": json.dumps(reply.calls[0][1])}
+    agent.messages.append(
+        {"role": "assistant", "tool_calls": [{"id": "call_0", "type": "function", "function": function}]}
+    )
+
+
+@pytest.mark.parametrize(("changes", "outcome"), [({}, "no_match"), ({"arguments": "{}"}, "ambiguous")])
+@pytest.mark.parametrize("gets", [as_a_side_call, unsupported, in_a_stream_that_breaks_off])
+async def test_a_call_that_is_no_parent_is_not_taken_for_a_rewrite_of_another(server, client, gets, changes, outcome):
+    async with agent_of("qwen3", server, client, tools=TOOLS) as agent:
+        agent.engine.call_id = numbered
+        await agent.gets(running("discarded"))
+        agent.messages.pop()
+        await gets(agent, running("ls"))
+        rewrite(agent.messages, **changes)
+        for _ in range(2):
+            agent.answers()
+            await agent.gets(Reply("Done."))
+        assert (await agent.outcomes())[-2:] == [outcome, "spliced"]
+        assert "discarded" not in agent.engine.template.decode(agent.engine.log[-1].prompt)
 
 
 @pytest.mark.parametrize("edited", ["a result", "a call that the model never made"])

@@ -8,7 +8,7 @@ import numpy as np
 from rollstitch.ledger.export import logprobs_of
 from rollstitch.ledger.log import Call, Payload
 from rollstitch.records.carrier import CARRIER_FIELDS, Carrier
-from rollstitch.records.media import Span, are_ordered, sorted_spans
+from rollstitch.records.media import prefix_hashes, sorted_spans
 from rollstitch.records.trajectory import Sample, Turn
 from rollstitch.wire.arrays import FLOAT32, TOKEN_BYTES, as_float32
 
@@ -88,16 +88,10 @@ def _check_spans(sample: Sample, stored: Stored) -> None:
     _require(sorted(delivered) == sorted(versions), "weight_versions differ from those stored")
     if sample.media or any(call.fields.get("media") for _, call, _ in stored):
         media = sorted_spans(sample.media)
-        _require(_are_same(media, stored[-1][1].media), "media differ from those stored")
+        hashes = prefix_hashes(media)
+        _require(hashes[-1] == stored[-1][1].media_hash, "media differ from those stored")
         for turn, call, _ in stored:
-            _require(_are_same(media[: bisect_left(media, (turn.end,))], call.media), f"{call.id} saw other media")
-
-
-def _are_same(delivered: list[Span], stored: list[Span]) -> bool:
-    """Ordered spans have no places to compare."""
-    return (
-        [span[2] for span in delivered] == [span[2] for span in stored] if are_ordered(stored) else delivered == stored
-    )
+            _require(hashes[bisect_left(media, (turn.end,))] == call.media_hash, f"{call.id} saw other media")
 
 
 def _check_carrier(name: str, joined: Carrier | None, stored: Stored) -> None:

@@ -87,8 +87,9 @@ class RouteStitcher:
             if (starts := self._starts.get(place := (_model(leaf), segment)))
             for start in starts[: bisect_left(starts, end)]
         ]
+        media = leaf.media
         for (call, start, stop), end in heapq.merge(*overlapping, key=lambda offer: offer[0][0].id):
-            yield call, start, shared_length(leaf.media, call.media, min(stop, end))
+            yield call, start, shared_length(media, call.media, min(stop, end))
 
 
 class _Canvas:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from rollstitch.ledger.log import Call
 from rollstitch.ledger.tree import Segment
-from rollstitch.records.media import Span, along, are_ordered
+from rollstitch.records.media import Span, are_ordered, placed_after
 
 
 class _Endings:
@@ -115,6 +115,7 @@ class Forest:
     parent: dict[Call, Call] = field(default_factory=dict)
     ambiguous: dict[Call, list[Call]] = field(default_factory=dict)  # a call, and those that could be its parent
     link_failures: int = 0
+    _media: dict[Call, list[Span]] = field(default_factory=dict)
 
     def path_to(self, call: Call | None) -> list[Call]:
         path = []
@@ -125,7 +126,17 @@ class Forest:
 
     def media_of(self, call: Call) -> list[Span]:
         """As its sample would have them."""
-        return along((each.length, each.media) for each in self.path_to(call)) if call.fields.get("media") else []
+        if call.fields.get("media") and not self._media:
+            for each in self.calls:
+                self._media[each] = self._placed(each)
+        return self._media.get(call, [])
+
+    def _placed(self, call: Call) -> list[Span]:
+        if not are_ordered(spans := call.media):
+            return spans
+        parent = self.parent.get(call)
+        length, inherited = (parent.length, self._media[parent]) if parent else (-1, [])
+        return inherited + placed_after(length, spans[len(inherited) :])
 
 
 def link(calls: list[Call], empty: list[Call], captured: dict[str, Call]) -> Forest:

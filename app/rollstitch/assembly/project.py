@@ -8,7 +8,7 @@ import numpy as np
 from rollstitch.ledger.export import logprobs_of
 from rollstitch.ledger.log import Call, Payload
 from rollstitch.records.carrier import Carrier
-from rollstitch.records.media import along
+from rollstitch.records.media import are_ordered, placed_after
 from rollstitch.records.trajectory import Sample, Turn
 from rollstitch.wire.arrays import FLOAT32, INT32, as_float32
 
@@ -51,7 +51,12 @@ def project(
 
 def _media(calls: list[Call]) -> list[dict[str, Any]]:
     spans = sorted(calls[-1].fields["media"], key=lambda span: span["offset"])
-    placed = along((call.length, call.media) for call in calls)
+    if not are_ordered(media := calls[-1].media):
+        return [dict(span) for span in spans]
+    placed, before = media[:0], -1
+    for call in calls:
+        placed += placed_after(before, media[len(placed) : len(call.fields.get("media") or ())])
+        before = call.length
     return [span | {"offset": offset} for span, (offset, _, _) in zip(spans, placed, strict=True)]
 
 

@@ -187,7 +187,7 @@ class Call:
             await self._recorder.lose(relay.fault or refusal.detail)
         else:
             if self._plan is not None:
-                self._plan.offer_as_parents(captures, self._reader.choices)
+                self._plan.note(captures, self._reader.choices)
             self._api.mark(captures, self._reader.choices)
             try:
                 await self._recorder.capture(captures)
@@ -238,6 +238,8 @@ class Call:
         except Uncapturable as refusal:
             await self._recorder.lose(f"{reason}, and the agent has tokens that cannot be captured: {refusal.detail}")
         else:
+            if relayed and self._plan is not None:
+                self._plan.note(relayed, [each for each in self._reader.choices if each.has_output], is_whole=False)
             await self._recorder.cancel(reason, at, relay.finish_reason if relay else None, relayed)
 
 

@@ -7,7 +7,7 @@ from rollstitch.ledger import rows
 from rollstitch.ledger.tree import Segment
 from rollstitch.records.carrier import CARRIER_FIELDS, Carrier
 from rollstitch.records.experts import Routes
-from rollstitch.records.media import Span, sorted_spans
+from rollstitch.records.media import Span, prefix_hashes, sorted_spans
 from rollstitch.wire import arrays
 
 _NOWHERE = Segment()
@@ -44,10 +44,18 @@ class Call:
     segment: Segment = _NOWHERE  # holds the end of its complete sequence
     length: int = 0
     prompt_length: int = 0
+    _media_hash: int | None = None
 
     @property
     def media(self) -> list[Span]:
         return sorted_spans(self.fields.get("media"))
+
+    @property
+    def media_hash(self) -> int:
+        """Kept, as every sample that holds this call is checked against it."""
+        if self._media_hash is None:
+            self._media_hash = prefix_hashes(self.media)[-1]
+        return self._media_hash
 
     def stored(self) -> bytes:
         call = self

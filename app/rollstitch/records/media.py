@@ -5,8 +5,7 @@ each stands somewhere before its medium. Placeholders are filled in order, so wh
 the media that it has beyond the other's come after those ids.
 """
 
-from collections.abc import Iterable
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from typing import Any
 
 Span = tuple[int, int, str]  # offset, length, digest
@@ -21,15 +20,15 @@ def are_ordered(spans: list[Span]) -> bool:
     return all(span[2].startswith(ORDERED) for span in spans)
 
 
-def along(chain: Iterable[tuple[int, list[Span]]]) -> list[Span]:
-    """The last call's spans, from each call's length and spans. An ordered one moves past the calls that lack it."""
-    lengths, media = zip(*chain, strict=True)
-    if not are_ordered(media[-1]):
-        return list(media[-1])
-    placed: list[Span] = []
-    for before, spans in zip((-1, *lengths), media, strict=False):
-        placed += [(before + 1 + at, 1, digest) for at, (_, _, digest) in enumerate(spans[len(placed) :])]
-    return placed
+def placed_after(length: int, spans: list[Span]) -> list[Span]:
+    """In a sample, ordered spans follow the last call that lacks them. ``length`` is its length, or -1 for none."""
+    return [(length + 1 + at, 1, digest) for at, (_, _, digest) in enumerate(spans)]
+
+
+def prefix_hashes(spans: list[Span]) -> list[int]:
+    """For each number of the first spans, within one process. Ordered ones have no places to compare."""
+    seen = (span[2] if span[2].startswith(ORDERED) else span for span in spans)
+    return list(accumulate(seen, lambda before, span: hash((before, span)), initial=0))
 
 
 def shared_length(one: list[Span], other: list[Span], limit: int) -> int:

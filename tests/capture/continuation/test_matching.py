@@ -81,7 +81,7 @@ async def test_of_two_calls_with_the_same_tokens_the_later_is_the_parent(chat):
 
 async def test_any_choice_of_several_can_be_continued(chat, client):
     both = await chat.start(n=2, temperature=1.2)
-    records = (await client.captures("r")).records
+    records = [record for record in (await client.captures("r")).records if isinstance(record, Capture)]
     (capture,) = [record for record in records if record.model_call_id.endswith(".1")]
     other = Turn(both.request, both.reply.model_copy(update={"choices": both.reply.choices[1:]}), capture)
     assert (await chat.more(other)).continues(other) and (await chat.more(both)).continues(both)

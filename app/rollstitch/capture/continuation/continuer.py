@@ -9,7 +9,14 @@ from starlette.types import ASGIApp, Scope
 
 from rollstitch.capture.address import Address
 from rollstitch.capture.asking import Asker
-from rollstitch.capture.continuation.fingerprint import STEERING, after_reply, fingerprints, steering_of, words_of
+from rollstitch.capture.continuation.fingerprint import (
+    STEERING,
+    after_reply,
+    deferred_digest,
+    fingerprints,
+    steering_of,
+    words_of,
+)
 from rollstitch.capture.continuation.index import Index
 from rollstitch.capture.continuation.joint import Joint
 from rollstitch.capture.continuation.lineage import Lineage, Parent
@@ -48,9 +55,7 @@ class Continuer:
 
     async def plan(self, address: Address, scope: Scope, request: Json, is_side_call: bool) -> Plan:
         """Raises `Unavailable` while the service is down, as the call's ``begin`` would."""
-        if is_side_call:
-            return Plan(request, Outcome.SIDE_CALL, self._lineage)
-        plan = Plan(request, Outcome.FIRST_TURN, self._lineage)
+        plan = Plan(request, Outcome.SIDE_CALL if is_side_call else Outcome.FIRST_TURN, self._lineage)
         try:
             await self._continue(plan, address, Renderer(Asker(self._app, scope), self._engine))
         except NotContinued as refusal:
@@ -63,22 +68,25 @@ class Continuer:
         except RollstitchError as error:
             log.warning("%s/%s cannot be continued: %a", address.run, address.rollout_id, str(error))
             plan.outcome = Outcome.HISTORY_UNREADABLE
+        if is_side_call:
+            plan.outcome = Outcome.SIDE_CALL
         return plan
 
     async def _continue(self, plan: Plan, address: Address, renderer: Renderer) -> None:
         request, messages = plan.request, plan.request["messages"]
-        has_prefill = _has_prefill(request, self._engine)
         replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         index = await self._lineage.index(address) if replies else Index()
         chain = fingerprints(request, index.what_was_written)
         plan.context = chain[-1]
-        if has_prefill:
+        if _has_prefill(request, self._engine):
             plan.context, plan.prefill = chain[replies.pop()], words_of(messages[-1])
-            if resumed := index.resumed(plan.context, plan.prefill):
-                call_id, note, added = resumed
-                plan.parent, plan.resumes_parent = await self._lineage.parent(address, call_id, note), True
-                await self._resume(plan, plan.parent, added, renderer)
-                return
+        if plan.outcome is Outcome.SIDE_CALL:
+            return
+        if plan.prefill is not None and (resumed := index.resumed(plan.context, plan.prefill)):
+            call_id, note, added = resumed
+            plan.parent, plan.resumes_parent = await self._lineage.parent(address, call_id, note), True
+            await self._resume(plan, plan.parent, added, renderer)
+            return
         if replies:
             reply_at = replies[-1]
             echo = words_of(messages[reply_at])
@@ -92,16 +100,19 @@ class Continuer:
         if parent.starts(plan.prompt):
             plan.outcome = Outcome.UNCHANGED
             return
+        _check_deferred(plan.request, parent, reply_at)
         joint = Joint(renderer.render, plan.request, reply_at, plan.prompt)
         await self._splice(plan, parent, await joint.after(parent.sequence, parent.note.is_cut), renderer)
 
     async def _resume(self, plan: Plan, parent: Parent, added: str, renderer: Renderer) -> None:
         """After a stand-in comes the agent's text, and the end of the turn if the engine cannot leave one open."""
         _check_ids_suffice(plan.request)
+        _check_deferred(plan.request, parent, -1)
         found = await stand_in(renderer.render, plan.request, with_text({"role": "assistant"}, added), [])
         if found is None:
             raise NotContinued(Outcome.JOINT_UNPROVED)
-        await self._splice(plan, parent, found.after, renderer)
+        is_closed = not added and np.array_equal(found.after[:1], parent.sequence[-1:])
+        await self._splice(plan, parent, found.after[int(is_closed) :], renderer)
 
     async def _splice(self, plan: Plan, parent: Parent, new: Array, renderer: Renderer) -> None:
         await _check_steering(renderer, plan.request, parent)
@@ -133,6 +144,12 @@ def _check_ids_suffice(request: Json) -> None:
     """With media, vLLM's chat route ignores ids, and SGLang's takes them and drops the media."""
     if has_media(request):
         raise NotContinued(Outcome.MEDIA)
+
+
+def _check_deferred(request: Json, parent: Parent, reply_at: int) -> None:
+    """The tools that the new messages define may have been there all along, or be new. No other may differ."""
+    if all(deferred_digest(request, until) != parent.note.deferred for until in (reply_at, None)):
+        raise NotContinued(Outcome.RENDERING_CHANGED)
 
 
 async def _check_steering(renderer: Renderer, request: Json, parent: Parent) -> None:

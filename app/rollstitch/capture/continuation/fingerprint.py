@@ -11,6 +11,7 @@ from collections.abc import Callable
 import orjson
 import xxhash
 
+from rollstitch.capture.deferred import is_deferred, undefined_tools
 from rollstitch.capture.engines.message import Message
 from rollstitch.capture.fields import Json, stated
 
@@ -39,6 +40,12 @@ def digest(data: bytes | memoryview) -> str:
 
 def steering_of(request: Json) -> str:
     return orjson.dumps({name: request[name] for name in STEERING if request.get(name) is not None}).decode()
+
+
+def deferred_digest(request: Json, until: int | None = None) -> str | None:
+    """Of the deferred tools that its messages before ``until`` do not define. The fingerprint leaves these out."""
+    tools = undefined_tools(request, request["messages"][:until])
+    return digest(orjson.dumps(tools)) if tools else None
 
 
 def reasoning_digest(reply: Message) -> str | None:
@@ -72,7 +79,7 @@ def fingerprints(request: Json, what_was_written: Callable[[str, Message], objec
 
     ``what_was_written`` takes a reply with its fingerprint, and tells it from the other replies that have that one.
     """
-    rendered = request | {"tools": [tool for tool in request.get("tools") or () if not _is_deferred(tool)]}
+    rendered = request | {"tools": [tool for tool in request.get("tools") or () if not is_deferred(tool)]}
     # Not sorted: a template writes a tool's keys in the order given.
     chain = [
         digest(orjson.dumps([None if rendered.get(name) in ([], {}) else rendered.get(name) for name in _RENDERED]))
@@ -89,11 +96,6 @@ def fingerprints(request: Json, what_was_written: Callable[[str, Message], objec
 
 def _chained(before: str, value: object) -> str:
     return digest(orjson.dumps([before, value], option=orjson.OPT_SORT_KEYS))
-
-
-def _is_deferred(tool: Json) -> bool:
-    """Such a tool is defined by the message that finds it, and not at the prompt's start."""
-    return bool(tool.get("function", tool).get("defer_loading") or tool.get("defer_loading"))
 
 
 def _as_rendered(message: Json) -> Json:

@@ -16,9 +16,10 @@ _CALL_BYTES = 1024
 class Note(BaseModel):
     """What a capture's metadata says of it to the call that continues it. Its texts are digests, but for two."""
 
-    sequence: str  # its prompt and generation
+    sequence: str  # its prompt and generation; empty if it is no parent, though an echo may be of its tool calls
     reasoning: str | None = None
     calls: str | None = None
+    deferred: str | None = None
     steering: str  # as JSON
     is_cut: bool  # it was stopped before it ended its turn
     resumable_at: int | None = None  # the length of its text, if the model could write on from its last token
@@ -36,7 +37,7 @@ class Index:
     size: int = 1
     notes: dict[str, Notes] = field(default_factory=dict)  # by fingerprint
     cut_lengths: dict[str | None, set[int]] = field(default_factory=dict)  # of resumable texts, by their context
-    set_aside: set[str | None] = field(default_factory=set)  # cancelled, lost or in conflict
+    set_aside: set[str | None] = field(default_factory=set)  # cancelled, lost, in conflict or no parent
 
     def add(self, record: Capture | Event) -> None:
         if isinstance(record, Event):
@@ -45,6 +46,8 @@ class Index:
                 self.size += 1
         elif record.continuation_fingerprint and (note := _note_on(record)):
             self.notes.setdefault(record.continuation_fingerprint, {})[record.model_call_id] = note
+            if not note.sequence:
+                self.set_aside.add(record.model_call_id)
             if note.resumable_at is not None:
                 self.cut_lengths.setdefault(record.continuation_context_digest, set()).add(note.resumable_at)
             # It holds the agent's whole response_format and stop string.
@@ -58,9 +61,11 @@ class Index:
         return calls_digest(echo), None if written else reasoning_digest(echo)
 
     def match(self, fingerprint: str, echo: Message) -> tuple[str, Note]:
-        if found := self._one_of(self._echoed(fingerprint, echo)):
-            return found
-        raise NotContinued(Outcome.NO_MATCH)
+        if (found := self._one_of(notes := self._echoed(fingerprint, echo))) is None:
+            raise NotContinued(Outcome.NO_MATCH)
+        if any(note.calls != found[1].calls for note in notes.values()):  # it may be a rewrite of one set aside
+            raise NotContinued(Outcome.AMBIGUOUS)
+        return found
 
     def resumed(self, context: str, prefill: Message) -> tuple[str, Note, str] | None:
         """The cut reply that a prefill starts with, and the text that the agent has added to it."""
@@ -87,7 +92,7 @@ class Index:
         # Numbered ids are the same in a retry or a fork, so only the arguments can tell these replies apart.
         calls = calls_digest(echo)
         unchanged = {call_id: note for call_id, note in notes.items() if note.calls == calls}
-        return unchanged or {call_id: note for call_id, note in notes.items() if call_id not in self.set_aside}
+        return unchanged or notes
 
     def _one_of(self, notes: Notes) -> tuple[str, Note] | None:
         kept = [(call_id, note) for call_id, note in notes.items() if call_id not in self.set_aside]
@@ -100,7 +105,7 @@ class Index:
 
 
 def _note_on(capture: Capture) -> Note | None:
-    if capture.fingerprint_version != VERSION or capture.side_call or not len(capture.generation_token_ids):
+    if capture.fingerprint_version != VERSION or not len(capture.generation_token_ids):
         return None
     try:
         return Note.model_validate((capture.metadata or {}).get(METADATA_KEY))

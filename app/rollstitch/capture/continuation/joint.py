@@ -33,7 +33,7 @@ class _Frame:
     """What the template itself writes around the new messages."""
 
     before: Array  # from the reply to the first one's content
-    after: Array  # from the last one's content on
+    after: Array  # from the last one's content on, up to any prefill
 
 
 @dataclass(slots=True)
@@ -56,7 +56,7 @@ class Joint:
         if self._may_move:
             await self._frame_of(found)
         tail = await self._in_place(found, real, start, sequence)
-        start = await self._after_ending(found, real, start, int(sequence[-1]), is_cut)
+        start = await self._after_ending(found, real, start, sequence, is_cut)
         if shared_start(tail, found.after) < start:
             raise NotContinued(Outcome.JOINT_UNPROVED)
         return tail[start:]
@@ -98,7 +98,11 @@ class Joint:
                 # The parent's sequence has no room for what they add before the reply.
                 raise NotContinued(Outcome.RENDERING_CHANGED)
             closing = shared_end(found.after, other) if new else 0
-            self._frame = _Frame(other[found.end : shared], other[len(other) - closing :])
+            end = len(other)
+            if len(new) > 1 and new[-1]["role"] == "assistant":
+                probe = alone(self.request, [found.reply, *new[:-1], _reworded(new[-1])])
+                end = shared_start(other, await self.render(probe))
+            self._frame = _Frame(other[found.end : shared], other[len(other) - closing : end])
         return self._frame
 
     async def _in_place(self, found: StandIn, real: Array, start: int, sequence: Array) -> Array:
@@ -127,24 +131,34 @@ class Joint:
             return len(in_place) == len(tail)
         return ends_with(in_place, tail[len((await self._frame_of(found)).before) :])
 
-    async def _after_ending(self, found: StandIn, real: Array, start: int, last: int, is_cut: bool) -> int:
-        """How many of the tokens after the stand-in the parent has, or has its own for. ``last`` is its last token."""
-        tail, has_calls = found.after, self._has_calls(found)
+    async def _after_ending(self, found: StandIn, real: Array, start: int, sequence: Array, is_cut: bool) -> int:
+        """How many of the tokens after the stand-in the parent has, or has its own for."""
+        tail, has_calls, last = found.after, self._has_calls(found), int(sequence[-1])
+        reply = real[: len(real) - len(tail) + start]  # and what is before it
         if not has_calls and tail[0] == last:
             return 1
-        if not is_cut and last in (before := (await self._frame_of(found)).before[start:].tolist()):
-            return start + int(before.index(last)) + 1
+        if not is_cut and (written := await self._frame_through(found, start, last)):
+            return written
         if has_calls:
-            if (end := await self._end_of_turn(found)) is None and not is_cut:
+            if (end := await self._end_of_turn(found)) is None:
+                # Arguments may be cut at any token, so one that is in the frame is not yet the frame's.
+                written = await self._frame_through(found, start, last)
+                if written and ends_with(sequence, tail[start:written]) and last not in reply:
+                    return written
                 raise NotContinued(Outcome.UNKNOWN_ENDING)
-            start = max(start, end or 0)
+            start = max(start, end)
         if tail[start] == last:
             return start + 1
-        if is_cut or last in real:
+        if is_cut or last == reply[-1] or last in (closing := (await self._frame_of(found)).after):
             return start
         # The model ended its turn in its own way. That replaces a token that closes any message, but not one that
         # says who speaks next.
-        return start + (tail[start] in (await self._frame_of(found)).after)
+        return start + (tail[start] in closing)
+
+    async def _frame_through(self, found: StandIn, start: int, token: int) -> int | None:
+        """The position after this token, if the template writes it between ``start`` and the first new content."""
+        before: list[int] = (await self._frame_of(found)).before.tolist()
+        return before.index(token, start) + 1 if token in before[start:] else None
 
     async def _end_of_turn(self, found: StandIn) -> int | None:
         """Where, after a tool call, the template goes on as it does after a text. Some never do."""

@@ -11,6 +11,7 @@ from rollstitch.capture.continuation.fingerprint import (
     VERSION,
     after_reply,
     calls_digest,
+    deferred_digest,
     reasoning_digest,
     steering_of,
 )
@@ -25,6 +26,7 @@ from rollstitch.records.endings import ending_of_reply
 from rollstitch.wire.arrays import Array
 
 _CONTINUED = (Outcome.UNCHANGED, Outcome.SPLICED)
+_NO_PARENTS = (Outcome.SIDE_CALL, Outcome.UNSUPPORTED_REQUEST)
 
 
 @dataclass(slots=True)
@@ -32,7 +34,7 @@ class Plan:
     request: Json
     outcome: Outcome
     lineage: Lineage
-    context: str | None = None  # the fingerprint of the chat before the reply; None if nothing may continue this call
+    context: str | None = None  # the fingerprint of the chat before the reply
     prefill: Message | None = None  # the start of the reply, where the request has it
     parent: Parent | None = None  # the call that the chat echoes, whether or not it can be continued
     resumes_parent: bool = False
@@ -52,15 +54,21 @@ class Plan:
                 capture["parent_call_id"] = parent.call_id
             capture["metadata"] = {METADATA_KEY: {"outcome": self.outcome.value}}
 
-    def offer_as_parents(self, captures: list[Json], choices: list[Choice]) -> None:
-        """Lets later calls continue these marked captures."""
+    def note(self, captures: list[Json], choices: list[Choice], is_whole: bool = True) -> None:
+        """Lets later calls continue these marked captures, or at least not take their tool calls for another's."""
         if self.context is None:
             return
         start = self.prefill or Message()
         for capture, choice in zip(captures, choices, strict=True):
             said = choice.message
             reply = Message(start.text + said.text, start.reasoning + said.reasoning, tool_calls=said.tool_calls)
-            capture["metadata"][METADATA_KEY] |= self._note(capture, choice, reply).model_dump(exclude_defaults=True)
+            if is_whole and self.outcome not in _NO_PARENTS:
+                note = self._as_parent(capture, choice, reply)
+            elif calls := calls_digest(reply):
+                note = Note(sequence="", reasoning=reasoning_digest(reply), calls=calls, steering="", is_cut=False)
+            else:
+                continue
+            capture["metadata"][METADATA_KEY] |= note.model_dump(exclude_defaults=True)
             capture["fingerprint_version"] = VERSION
             capture["continuation_fingerprint"] = after_reply(self.context, reply)
             capture["continuation_context_digest"] = self.context
@@ -70,13 +78,14 @@ class Plan:
     def _continued(self) -> Parent | None:
         return self.parent if self.outcome in _CONTINUED else None
 
-    def _note(self, capture: Json, choice: Choice, reply: Message) -> Note:
+    def _as_parent(self, capture: Json, choice: Choice, reply: Message) -> Note:
         generation, stop, parent = capture["generation_token_ids"], choice.stopped_at, self._continued
         ending = ending_of_reply(choice.finish_reason, len(generation), capture["sampling"])
         note = Note(
             sequence=self.lineage.keep(capture["prompt_token_ids"], generation, parent),
             reasoning=reasoning_digest(reply),
             calls=calls_digest(reply),
+            deferred=deferred_digest(self.request),
             steering=steering_of(self.request),
             is_cut=ending != "completed" or isinstance(stop, str),
             resumes=parent.note.sequence if parent and self.resumes_parent else None,

@@ -60,10 +60,10 @@ async def _finding(render: Render, request: Json, replies: list[Json], new: Json
         is_shown = not _starts(await render(chat(replies[1], new)), plain)
         later = await render(chat(replies[0], new, _ANSWER, _MORE))
         chains = is_shown and _starts(plain, prompt) and _starts(later, plain)
-        # A cut reply needs the whole proof, and no knowledge of how the model ends its turns.
+        # A cut reply needs the whole proof. Only a real one can show how the model ends its turns.
         await Joint(render, chat(replies[0], new), len(NO_HISTORY), plain).after(prompt, is_cut=True)
     except NotContinued as refusal:
-        return Finding(chains, refusal.cause)
+        return Finding(chains, None if refusal.cause is Outcome.UNKNOWN_ENDING else refusal.cause)
     return Finding(chains, None)
 
 

@@ -3,13 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import orjson
-
 from rollstitch.capture.apis.translation.refusals import string
+from rollstitch.capture.deferred import FLAGS, definition_of
 from rollstitch.capture.fields import Json, omitting
 from rollstitch.errors import Invalid, shown
-
-_FLAGS = ("strict", "defer_loading")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +43,12 @@ class Toolbox:
             raise Invalid("invalid_request", f"two tools have the name {shown(name)} in a chat; rename one")
         # Some templates fail on a function that lacks either.
         function = {"name": name, "description": description or "", "parameters": parameters or schema({})}
-        self._functions[name] = function | {flag: True for flag in _FLAGS if tool.get(flag)}
+        self._functions[name] = function | {flag: True for flag in FLAGS if tool.get(flag)}
         return name
 
     def definition(self, name: str) -> str:
-        """For the result of the search that found a deferred tool. A continued prompt's start does not have it."""
-        function = omitting(self._functions.get(name, {"name": name}), *_FLAGS)
-        return f"This tool is now available: {orjson.dumps(function).decode()}"
+        """For the result of the search that found a deferred tool."""
+        return definition_of(self._functions.get(name, {"name": name}))
 
     def leave_out(self, kind: str, hosted: tuple[str, ...]) -> bool:
         """Whether a tool of this type is one of the hosted kinds, in any of its versions."""
