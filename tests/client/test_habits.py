@@ -131,6 +131,27 @@ print(statuses, len(client.rollouts().rollouts))
     assert output_of(script) == "{0} 16\n"
 
 
+def test_a_fork_waits_for_a_thread_that_logs_under_the_clients_lock():
+    """Making an event loop logs, and a fork takes the lock of logging too."""
+    script = """
+from rollstitch.client.lock import LOCK
+import logging, os, signal, threading, time
+signal.alarm(10)
+is_held = threading.Event()
+def log_under_the_lock():
+    with LOCK:
+        is_held.set()
+        time.sleep(0.2)
+        logging.getLogger("new")
+threading.Thread(target=log_under_the_lock).start()
+is_held.wait()
+if not os.fork():
+    os._exit(0)
+print(os.wait()[1])
+"""
+    assert output_of(script) == "0\n"
+
+
 @pytest.mark.parametrize("turns", range(1, 5))
 async def test_a_client_goes_on_after_its_loop_s_tasks_are_cancelled(client, turns):
     await client.push(A)

@@ -3,6 +3,7 @@
 A fork waits for it. Otherwise the child could inherit it from a thread that it lacks, with a change half made.
 """
 
+import logging  # noqa: F401 - registered first, its lock is taken after this one, as it is by a new event loop
 import os
 import threading
 
