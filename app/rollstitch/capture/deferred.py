@@ -4,7 +4,7 @@ import re
 
 import orjson
 
-from rollstitch.capture.fields import Json, omitting
+from rollstitch.capture.fields import Json, omitting, texts_of
 
 FLAGS = ("strict", "defer_loading")
 _OPENING = "This tool is now available: "
@@ -23,12 +23,5 @@ def undefined_tools(request: Json, messages: list[Json]) -> list[Json]:
     """Its deferred tools that none of these messages defines. Only the prompt's start can show them."""
     if not (deferred := list(filter(is_deferred, request.get("tools") or ()))):
         return []
-    defined = {found for message in messages for text in _texts(message) for found in _DEFINITION.findall(text)}
+    defined = {found for message in messages for text in texts_of(message) for found in _DEFINITION.findall(text)}
     return [tool for tool in deferred if definition_of(tool.get("function", tool)) not in defined]
-
-
-def _texts(message: Json) -> list[str]:
-    content = message.get("content")
-    parts = content if isinstance(content, list) else [content]
-    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
-    return [text for text in texts if isinstance(text, str)]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollstitch.capture.engines.sampling import LIMITS
-from rollstitch.capture.fields import Json, omitting
+from rollstitch.capture.fields import Json, omitting, texts_of
 from rollstitch.records.settings import Policy, SideCalls
 
 
@@ -28,10 +28,7 @@ def _searched_texts(messages: list[Any]) -> Iterator[str]:
             (system if message.get("role") in ("system", "developer") else others).append(message)
     # A tool's result is not the agent's own words.
     for message in system + [last for last in others[-1:] if last.get("role") not in ("tool", "function")]:
-        content = message.get("content")
-        for part in content if isinstance(content, list) else [content]:
-            if isinstance(text := part.get("text") if isinstance(part, dict) else part, str):
-                yield text
+        yield from texts_of(message)
 
 
 def sampled_by(policy: Policy, parameters: Any, limit_names: tuple[str, ...]) -> Any:
