@@ -1,14 +1,18 @@
-"""The writer: one thread that owns every rollout in memory, and commits to the store in groups.
+"""The writer owns every rollout in memory, and commits to the store in groups, one round at a time.
 
 A round takes the operations that are waiting, brings their rollouts up to date, applies them in order, and commits
 what they changed with one sync. No result is released before that. If another server got there first, that rollout's
 operations are applied again in the next round, so an operation must change nothing but its rollout, and be brief.
+
+A round begins on the event loop, and goes on in the writer's thread, which does all that may block or take long. A
+push to a rollout in memory is applied before that, since two threads that both run Python only hold each other up.
 """
 
 import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -27,6 +31,7 @@ from rollstitch.store.protocol import Change, Key, Store, changed_keys
 Result = TypeVar("Result")
 _MOST_TRIES = 1000
 _ROLLOUTS_A_ROUND = 512
+_ON_LOOP_SECONDS = 0.005  # of each round
 logger = logging.getLogger(__name__)
 
 
@@ -68,6 +73,14 @@ class _Turn:
             return WHOLE_LOG
         return Need.of_all([job.operations[place].need() for job, place in self.places])
 
+    @property
+    def is_brief(self) -> bool:
+        """A call that others wait for places them all when it arrives, however many they are."""
+        return self.skips_read and len(self.places) == 1 and not self.rollout.ledger.unplaced
+
+
+_Changed = list[tuple[_Turn, Change]]
+
 
 class Writer:
     def __init__(self, store: Store, cache_bytes: int, on_commit: Callable[[list[Key]], None]) -> None:
@@ -75,11 +88,13 @@ class Writer:
         self._store, self._on_commit, self._loop = store, on_commit, asyncio.get_running_loop()
         # A rollout larger than the whole cache still stays while it is the only one in use.
         self._cache: LRUCache[Key, Rollout] = LRUCache(cache_bytes, lambda rollout: min(rollout.size, cache_bytes))
-        self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
+        self._waiting: deque[_Job] = deque()
         self._turns: dict[Key, _Turn] = {}
         self._finished: list[_Job] = []
         self._round_started: float | None = None
-        self._is_closing = False
+        self._is_idle = asyncio.Event()
+        self._is_idle.set()
+        self._begun: SimpleQueue[tuple[list[_Turn], _Changed] | None] = SimpleQueue()
         self._thread = Thread(target=self._serve, name="writer", daemon=True)
         self._thread.start()
 
@@ -96,8 +111,10 @@ class Writer:
         if not operations:
             return []
         future = self._loop.create_future()
-        self._inbox.put(_Job(operations, future, [None] * len(operations), len(operations), is_counted))
+        self._waiting.append(_Job(operations, future, [None] * len(operations), len(operations), is_counted))
         self.depth += is_counted
+        if self._is_idle.is_set():
+            self._begin_round()
         results: list[Result | RollstitchError] = await future
         for result in results:
             if isinstance(result, RollstitchError) and result.status >= 500:
@@ -110,23 +127,43 @@ class Writer:
 
     async def close(self) -> None:
         """Finishes what is waiting."""
-        self._inbox.put(None)
+        while not self._is_idle.is_set():
+            await self._is_idle.wait()
+        self._begun.put(None)
         await asyncio.to_thread(self._thread.join)
 
-    def _serve(self) -> None:
-        while self._turns or not self._is_closing:
-            if not self._turns:
-                self._take(self._inbox.get())
-            while not self._inbox.empty():
-                self._take(self._inbox.get())
-            self._round_started = time.monotonic()
-            self._loop.call_soon_threadsafe(self._answer, self._round(), self._finished)
-            self._finished, self._round_started = [], None
-
-    def _take(self, job: _Job | None) -> None:
-        if job is None:
-            self._is_closing = True
+    def _begin_round(self) -> None:
+        while self._waiting:
+            self._take(self._waiting.popleft())
+        if not self._turns:
+            self._is_idle.set()
             return
+        self._is_idle.clear()
+        self._round_started = started = time.monotonic()
+        unapplied, changed = [], []
+        for turn in [self._turns.pop(key) for key in list(islice(self._turns, _ROLLOUTS_A_ROUND))]:
+            if not turn.is_brief or time.monotonic() - started > _ON_LOOP_SECONDS:
+                unapplied.append(turn)
+            elif change := self._apply(turn):
+                changed.append((turn, change))
+        self._begun.put((unapplied, changed))
+
+    def _serve(self) -> None:
+        for unapplied, changed in iter(self._begun.get, None):
+            committed = self._commit(changed + self._load_and_apply(unapplied))
+            del unapplied, changed  # or an idle writer would keep its last round's records
+            self._loop.call_soon_threadsafe(self._end_round, committed)
+
+    def _end_round(self, committed: list[Key]) -> None:
+        finished, self._finished, self._round_started = self._finished, [], None
+        for job in finished:
+            self.depth -= job.is_counted
+            if not job.future.done():
+                job.future.set_result(job.results)
+        self._loop.call_soon(self._begin_round)  # after those answers have gone out
+        self._on_commit(committed)
+
+    def _take(self, job: _Job) -> None:
         for place, operation in enumerate(job.operations):
             if (turn := self._turns.get(key := operation.key)) is None:
                 rollout = self._cache.pop(key) if key in self._cache else Rollout(key)
@@ -134,16 +171,7 @@ class Writer:
             turn.places.append((job, place))
             turn.skips_read &= operation.mostly_writes
 
-    def _answer(self, committed: list[Key], jobs: list[_Job]) -> None:
-        for job in jobs:
-            self.depth -= job.is_counted
-            if not job.future.done():
-                job.future.set_result(job.results)
-        self._on_commit(committed)
-
-    def _round(self) -> list[Key]:
-        """Returns the rollouts that it changed."""
-        turns = [self._turns.pop(key) for key in list(islice(self._turns, _ROLLOUTS_A_ROUND))]
+    def _load_and_apply(self, turns: list[_Turn]) -> _Changed:
         needs = {turn.rollout: turn.need() for turn in turns if not turn.skips_read}
         try:
             unready = load(self._store, needs) if needs else ()
@@ -156,7 +184,7 @@ class Writer:
                 self._turns[turn.rollout.key] = turn
             elif change := self._apply(turn):
                 changed.append((turn, change))
-        return self._commit(changed) if changed else []
+        return changed
 
     def _apply(self, turn: _Turn) -> Change | None:
         """A turn that has no change to commit is dealt with here."""
@@ -179,7 +207,10 @@ class Writer:
             self._fail([turn], error)
         return None
 
-    def _commit(self, changed: list[tuple[_Turn, Change]]) -> list[Key]:
+    def _commit(self, changed: _Changed) -> list[Key]:
+        """Returns the rollouts that it changed."""
+        if not changed:
+            return []
         changes = [change for _, change in changed]
         try:
             landed = self._store.commit(changes)
