@@ -1,8 +1,9 @@
 """The root-to-leaf chains that are left once retries and the terminal's descendants are gone."""
 
 from collections.abc import Container
-from dataclasses import dataclass
 from operator import attrgetter
+
+from msgspec import Struct
 
 from rollstitch.assembly.link import Forest
 from rollstitch.ledger.log import Call
@@ -10,8 +11,7 @@ from rollstitch.ledger.log import Call
 _BY_ID = attrgetter("id")
 
 
-@dataclass(slots=True)
-class Chains:
+class Chains(Struct):
     roots: list[Call]
     # Each chain's calls that no earlier chain holds. So a shared call is in one list, and the last of each is a leaf.
     owned: list[list[Call]]

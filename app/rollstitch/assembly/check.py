@@ -2,9 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from rollstitch.assembly.annotations import Annotations
 from rollstitch.assembly.verdict import Verdict
@@ -23,7 +24,7 @@ class UnsafeSample(Exception):
     pass
 
 
-class _Checked(NamedTuple):
+class _Checked(Struct, frozen=True):
     branch: Branch
     parent: "_Checked | None"
     tokens: bytes

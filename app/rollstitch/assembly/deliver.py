@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from rollstitch.assembly.check import TreeCheck
 from rollstitch.assembly.experts import RouteStitcher
@@ -22,8 +23,7 @@ ReadPayloads = Callable[[list[Call]], list[bytes]]
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Identity:
+class Identity(Struct, frozen=True):
     rollout_id: str
     attempt: int
     snapshot_id: str | None

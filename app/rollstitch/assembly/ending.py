@@ -17,7 +17,7 @@ def ending_of(
         last = _empty_sequels(forest, empty, last) or last
     endings = {_ending_of_call(call) for call in last}
     was_scored_as_final = named is not None and named.fields.get("finish_reason") == "stop"
-    if not was_scored_as_final and (cancel := _cancel_after(cancels, last)):
+    if cancels and not was_scored_as_final and (cancel := _cancel_after(cancels, last)):
         endings.add(CUT_SHORT.get(cancel.fields.get("finish_reason"), "aborted"))
     return "aborted" if "aborted" in endings else "truncated" if "truncated" in endings else "completed"
 

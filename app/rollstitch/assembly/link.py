@@ -6,7 +6,8 @@ Equal ids under different media are different tokens, so calls are indexed apart
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from rollstitch.ledger.log import Call
 from rollstitch.ledger.tree import Segment
@@ -108,8 +109,7 @@ class Linker:
         return prefixes[bisect_left(offsets, length)]
 
 
-@dataclass(slots=True)
-class Forest:
+class Forest(Struct):
     calls: list[Call]  # parents before their children
     linker: Linker
     parent: dict[Call, Call] = field(default_factory=dict)

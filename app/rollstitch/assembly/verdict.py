@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from operator import attrgetter
+
+from msgspec import Struct, structs
 
 from rollstitch.assembly.annotations import Annotations, annotations_in, of_wrong_length
 from rollstitch.assembly.breaks import find_breaks
@@ -27,8 +29,7 @@ _PARENTS_FIRST = attrgetter("prompt_length", "id")
 logger = logging.getLogger(__name__)
 
 
-@dataclass(slots=True)
-class Verdict:
+class Verdict(Struct):
     view: View
     reasons: list[MaskReason]
     metrics: Metrics
@@ -53,7 +54,7 @@ class Verdict:
         calls = [replace(c, disposition="not_selected") if c.disposition == "trained" else c for c in self.calls]
         metrics = replace(self.metrics, generated_tokens_delivered=0, delivered_fraction=0.0)
         reasons = merged(self.reasons + reasons)
-        return replace(
+        return structs.replace(
             self, reasons=reasons, metrics=metrics, calls=calls, plans=[], ending=None, versions=(None, None)
         )
 
@@ -121,7 +122,7 @@ def _judge(ledger: Ledger, facts: Facts, view: View, excluded: Collection[str]) 
     verdict.terminal, verdict.without_teacher = named, lacking.get("teacher_logprobs", ())
     if plans:
         verdict.versions = oldest_and_newest(verdict.training, begun)
-        cancels = unanswered(ledger, set_aside, set(excluded))
+        cancels = unanswered(ledger, set_aside, set(excluded)) if ledger.notes["cancel"] else []
         verdict.ending = ending_of(cancels, forest, set_aside, [chain[-1] for chain in chains.owned], named)
     return verdict
 
@@ -243,8 +244,9 @@ def _outcomes(
         *ledger.unplaced,
         *(key[0] for key in ledger.refusals),
     }
-    owed = {*notes["lost"], *unfinished(ledger)}
-    for call_id in sorted(mentioned - ledger.calls.keys() - {""}):
+    uncaptured = [call_id for call_id in mentioned if call_id and call_id not in ledger.calls]
+    owed = {*notes["lost"], *unfinished(ledger)} if uncaptured else ()
+    for call_id in sorted(uncaptured):
         is_cancelled = call_id in notes["cancel"] and call_id not in owed and call_id not in ledger.unplaced
         outcomes.append(CallOutcome(call_id, None, "cancelled" if is_cancelled else "missing"))
     return outcomes

@@ -13,6 +13,7 @@ from typing import Any
 import msgpack
 import numpy as np
 from cachetools import LRUCache
+from msgspec import Struct
 
 from rollstitch.client.lock import LOCK
 from rollstitch.ledger.tree import Segment, TokenTree, digest_text
@@ -43,8 +44,7 @@ class _Sent:
     landmark: Any = None  # of the last reply that went by `push_completion`
 
 
-@dataclass(slots=True)
-class Omitted:
+class Omitted(Struct):
     """What makes a delta whole again, without another look at a record that its owner may have changed."""
 
     segment: Segment

@@ -47,7 +47,7 @@ class StoredRecord(NamedTuple):
         reasons = list(map(rows.MASK_REASON.row_of, record.mask_reasons))
         breaks = list(map(rows.BREAK.row_of, record.breaks))
         calls = [
-            rows.CALL.row(**vars(call) | {"prompt_digest": call.prompt_digest and int(call.prompt_digest, 16)})
+            rows.CALL.row_with(call, prompt_digest=call.prompt_digest and int(call.prompt_digest, 16))
             for call in record.calls
         ]
         head = record.rollout_id, record.state, record.attempt, record.mode, record.mask_codes

@@ -1,10 +1,10 @@
 """A capture made ready for the log. This is all the work of admitting it that needs nothing of its rollout."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import orjson
+from msgspec import Struct
 from xxhash import xxh3_64_intdigest, xxh3_128
 
 from rollstitch.ledger import rows
@@ -26,14 +26,13 @@ _ENCODING = frozenset(["attempt", "schema_version", "prompt_is_delta", "prompt_b
 _ZERO_MEANS_SOMETHING = frozenset(["temperature", "token_item_index"])
 
 
-class Base(NamedTuple):
+class Base(Struct, frozen=True):
     id: str | None = None
     length: int | None = 0  # None for all of it
     digest: str | None = None
 
 
-@dataclass(slots=True, eq=False)
-class Arrival:
+class Arrival(Struct, eq=False):
     rollout_id: str
     model_call_id: str
     attempt: int
@@ -132,4 +131,4 @@ def _payload(capture: Capture, carried: list[str]) -> list[bytes]:
     row = rows.PAYLOAD.row(
         logprobs=capture.generation_log_probs.tobytes(), output_items=capture.output_items, arrays=held
     )
-    return rows.checksummed_in_pieces(LazyList(len(row), row), PIECE_BYTES) if carried else [rows.checksummed(row)]
+    return rows.checksummed_in_pieces(row, PIECE_BYTES) if carried else [rows.checksummed(row)]

@@ -145,7 +145,7 @@ class Head(Struct):
 
     def labels(self) -> list[str]:
         """What a listing finds it by."""
-        labels = [label("state", self.state), *(label("mask_reason", code) for code in self.mask_codes)]
+        labels = [label("state", self.state)] + [label("mask_reason", code) for code in self.mask_codes]
         labels += [label(name, self.facts[name]) for name in ("group_id", "task_id") if name in self.facts]
         if self.metrics is not None:
             labels.append(label("masked", bool(self.mask_codes)))

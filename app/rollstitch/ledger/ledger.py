@@ -10,7 +10,8 @@ has recalled the earlier entries that name the delta and its base. So a push nev
 import sys
 from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from rollstitch.errors import Conflict, Invalid, RollstitchError
 from rollstitch.ledger import rows
@@ -31,8 +32,7 @@ class NeedsWholeLog(Exception):
     """A window holds too little to decide."""
 
 
-@dataclass(frozen=True, slots=True)
-class Need:
+class Need(Struct, frozen=True):
     """The part of a log that something must see."""
 
     names: tuple[str, ...] = ()  # every entry that has one of these call ids

@@ -1,7 +1,10 @@
 """What a rollout's log holds: a small entry for each record and, for a capture, a payload of its arrays."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from rollstitch.ledger import rows
 from rollstitch.ledger.tree import Segment
@@ -18,8 +21,7 @@ class LogRow(NamedTuple):
     payload: bytes | None = None
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Call:
+class Call(Struct, eq=False):
     """A capture's entry. Its complete sequence is the first ``base_length`` tokens of ``base``, then ``tail``."""
 
     id: str
@@ -95,8 +97,7 @@ class Receipt:
     sent_as: list[int]
 
 
-@dataclass(slots=True, eq=False)
-class Payload:
+class Payload(Struct, eq=False):
     logprobs: bytes  # float32 where that is exact, else float64
     output_items: list[dict[str, Any]] | None
     top_logprobs: Carrier | None = None

@@ -3,33 +3,33 @@
 A field is only ever added at a row's end, with a default for the rows that were written without it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
-import msgpack
+from msgspec import Raw, Struct, defstruct, msgpack, structs
 from xxhash import xxh3_64, xxh3_64_digest
 
 from rollstitch.wire import encoding
 
 _CHECKSUM_BYTES = 8
 Cells = Sequence[Any]
+# `assemble` may be given metadata with a subclass of str, which msgspec does not know.
+_encoder = msgpack.Encoder(enc_hook=lambda value: Raw(encoding.pack(value)))
 
 
 class Layout:
     def __init__(self, *fields: str) -> None:
         self.fields = fields
         self.row_of = attrgetter(*fields)  # an object's
-        self._ordered = itemgetter(*fields)
-
-    def row(self, **values: Any) -> Cells:
-        cells: Cells = self._ordered(values)
-        return cells
+        self.row: Callable[..., Any] = defstruct(
+            "Row", fields, array_like=True
+        )  # from keywords; it is stored as a list
 
     def row_with(self, source: object, **values: Any) -> Cells:
         """An object's, with these in place of its own."""
-        return self.row(**self.named(self.row_of(source)) | values)
+        return structs.astuple(self.row(**self.named(self.row_of(source)) | values))
 
     def named(self, row: Cells) -> dict[str, Any]:
         return dict(zip(self.fields, row, strict=False))
@@ -93,13 +93,14 @@ class Corrupt(Exception):
 
 
 def checksummed(row: Cells) -> bytes:
-    data = encoding.pack(row)
+    data = _encoder.encode(row)
     return xxh3_64_digest(data) + data
 
 
-def checksummed_in_pieces(row: encoding.LazyList, piece_bytes: int) -> list[bytes]:
+def checksummed_in_pieces(row: Struct, piece_bytes: int) -> list[bytes]:
     """The same bytes, without one copy so long that every other thread would wait for it."""
-    parts, checksum = list(encoding.chunks(row, encoding.MSGPACK)), xxh3_64()
+    cells = structs.astuple(row)
+    parts, checksum = list(encoding.chunks(encoding.LazyList(len(cells), cells), encoding.MSGPACK)), xxh3_64()
     for part in parts:
         checksum.update(part)
     return list(encoding.stretches([checksum.digest(), *parts], piece_bytes))
@@ -109,5 +110,5 @@ def verified(stored: bytes) -> Cells:
     data = memoryview(stored)[_CHECKSUM_BYTES:]
     if not stored.startswith(xxh3_64_digest(data)):
         raise Corrupt
-    row: Cells = msgpack.unpackb(data)
+    row: Cells = msgpack.decode(data)
     return row

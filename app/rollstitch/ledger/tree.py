@@ -80,7 +80,9 @@ class Segment:
         segment = self.holding(length)
         size, digests, tokens = (length - segment.start) * TOKEN_BYTES, segment.digests, segment.tokens
         reached, digest = segment.furthest or (0, digests[0])
-        if size >= reached:  # as when a rollout grows: each token is then summed once
+        if size == reached:
+            return digest
+        if size > reached:  # as when a rollout grows: each token is then summed once
             digest = extend_digest(digest, tokens[reached:size])
             segment.furthest = size, digest
             return digest
@@ -114,6 +116,8 @@ class TokenTree:
 
     def follow(self, segment: Segment, length: int, tokens: Buffer) -> tuple[Segment, int]:
         """The furthest place that ``tokens`` reach from the given one."""
+        if not self._branches and (length - segment.start) * TOKEN_BYTES == len(segment.tokens):
+            return segment, length  # the tip of an unbroken rollout
         if length or len(self._branches) < _DEEP:
             return self._walk(segment, length, memoryview(tokens))
         view = memoryview(tokens)

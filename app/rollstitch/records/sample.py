@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -99,6 +100,9 @@ class Branch(Sample):
         return self.start + len(self.token_ids)
 
 
+_sample_fields_of = attrgetter(*Sample.__dataclass_fields__)
+
+
 def holders(tree: Sequence[Branch], index: int | None, start: int, stop: int) -> list[tuple[Branch, slice]]:
     """Where positions ``start`` to ``stop`` of one sample lie, in order."""
     found = []
@@ -131,7 +135,7 @@ def samples_of(tree: Sequence[Branch]) -> Iterator[Sample]:
     """One at a time. A branch that starts at 0 gives its own arrays, not copies."""
     previous = None
     for index, (branch, media) in enumerate(zip(tree, whole_media(tree), strict=True)):
-        sample = Sample(**{name: getattr(branch, name) for name in Sample.__dataclass_fields__})
+        sample = Sample(*_sample_fields_of(branch))
         sample.media = media
         if branch.start:
             _fill_in_front(sample, tree, branch, previous if branch.parent == index - 1 else None)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from rollstitch.errors import Invalid
@@ -185,7 +186,11 @@ class Trajectory:
 
     def envelope(self) -> dict[str, Any]:
         """The fields that every format has."""
-        return {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in ("samples", "tree")}
+        return dict(zip(_ENVELOPE, _envelope_of(self), strict=True))
 
     def to_wire(self) -> dict[str, Any]:
         return self.envelope() | {"samples": self.samples}
+
+
+_ENVELOPE = [name for name in Trajectory.__dataclass_fields__ if name not in ("samples", "tree")]
+_envelope_of = attrgetter(*_ENVELOPE)

@@ -48,7 +48,7 @@ class Batch:
     ) -> None:
         self._service, self._looks, self._share, self._raises = service, looks, share, raises
         self.advantages: dict[str, float | None] = {}  # by rollout id
-        self.outlines: dict[Key, Delivery] = {}  # of those sealed, with only what their advantages need
+        self.outlines: dict[Key, Delivery] = {}  # of those sealed, with at least what their advantages need
         self._kept: dict[Key, Delivery] = {}
         self._block = _FIRST_BLOCK
 
@@ -74,13 +74,14 @@ class Batch:
             deliveries = await self._deliver(block)
             for look, delivery in zip(block, deliveries.values(), strict=True):
                 look.epoch = delivery.epoch
-                outline = replace(delivery.trajectory, calls=[], breaks=[])
-                self.outlines[look.key] = Delivery(outline, delivery.view, first_prompt=delivery.first_prompt)
+                self.outlines[look.key] = delivery
                 # One that was refused is always kept, since asking again might not be.
                 if self._share.is_ample() or not delivery.size:
                     self._kept[look.key] = delivery
                 else:
                     self._share.add_reply(-delivery.size)
+                    outline = replace(delivery.trajectory, calls=[], breaks=[])
+                    self.outlines[look.key] = Delivery(outline, delivery.view, first_prompt=delivery.first_prompt)
 
     async def _deliver(self, looks: Sequence[Look]) -> dict[Key, Delivery]:
         results = await deliver(self._service, looks, self._share)
@@ -121,6 +122,7 @@ async def seal_all(service: Service, run: str, request: BatchRequest, share: Sha
         _refuse_unsealed(trajectories)
         found = advantages(trajectories, request.advantage, [outline.first_prompt for outline in outlines])
         batch.advantages = {each.rollout_id: value for each, value in zip(trajectories, found, strict=True)}
+    batch.outlines.clear()  # or what has been sent would stay in memory
     return batch
 
 

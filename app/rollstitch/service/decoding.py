@@ -5,12 +5,13 @@ record of millions of values in a process of its own.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import TypeVar
 
 from anyio import to_process
+from msgspec import Struct
 
 from rollstitch.ledger.arrival import Admissible, arrival_of
 from rollstitch.records.capture import BadRecord, Capture, Record, bad_record, read_record
@@ -39,8 +40,7 @@ async def decoded(service: Service, size: int, decode: Callable[[], Result], is_
     return decode() if size < _INLINE_BYTES else await in_worker(service.decoders, decode)
 
 
-@dataclass(frozen=True, slots=True)
-class Checker:
+class Checker(Struct, frozen=True):
     limits: Limits
     rollout_id: str | None  # that the URL names
 

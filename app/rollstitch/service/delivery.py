@@ -5,8 +5,10 @@ is built again as it is written. Flat samples are made from it one at a time.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+
+from msgspec import Struct, field
 
 from rollstitch.assembly.deliver import Identity, Masked, trajectory_of, tree_of
 from rollstitch.assembly.exclusion import Decode, combined, excluded_calls
@@ -26,8 +28,7 @@ from rollstitch.store.protocol import Store
 KEPT_BYTES = 64 * 2**20  # of trees, by one worker at a time
 
 
-@dataclass(slots=True)
-class Delivery:
+class Delivery(Struct):
     trajectory: Trajectory  # without its tokens
     view: View
     size: int = 0  # in memory, roughly, in bytes

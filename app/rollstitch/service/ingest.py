@@ -7,6 +7,8 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from msgspec import Struct, structs
+
 from rollstitch.errors import Invalid, RollstitchError, Unavailable
 from rollstitch.ledger.arrival import PIECE_BYTES, Admissible, Arrival
 from rollstitch.ledger.head import Head
@@ -36,7 +38,7 @@ class Begun(NamedTuple):
 Outcome = bool | Begun | RollstitchError  # True if the record is new, False if it changes nothing, or why it is refused
 
 
-class Admitted(NamedTuple):
+class Admitted(Struct):
     outcomes: list[Outcome]
     is_stale: bool  # the verdict of a sealed rollout has yet to catch up
     new_codes: list[str]  # for which a late record masks it
@@ -152,7 +154,7 @@ class Ingest:
                 return arrival, 0
             epoch = added[0]
             places.append(added[1])
-        return replace(arrival, pieces=places), epoch
+        return structs.replace(arrival, pieces=places), epoch
 
     async def _admit(self, records: list[Admissible], captured: Container[Any], epoch: int) -> dict[int, Outcome]:
         places: dict[str, list[int]] = {}

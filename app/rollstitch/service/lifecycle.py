@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from msgspec import structs
+
 from rollstitch.errors import Conflict, RollstitchError, Unavailable, error_for
 from rollstitch.ledger.head import overridden
 from rollstitch.ledger.ledger import NO_LOG, WHOLE_LOG, Ledger, Need
@@ -160,7 +162,7 @@ def _verdict_in_view(service: Service, snapshot: Snapshot) -> Publish | None:
     view = snapshot.view
     head = snapshot.head.but(mode=view.mode, require=sorted(set(view.require)), train_models=view.train_models)
     head.mask_codes, head.late_reasons, head.is_stale = [], [], True
-    (result,) = service.judge.deliver(service.store, [snapshot._replace(head=head)])
+    (result,) = service.judge.deliver(service.store, [structs.replace(snapshot, head=head)])
     return result.publish if isinstance(result, Delivery) else None
 
 

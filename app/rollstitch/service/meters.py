@@ -1,6 +1,5 @@
 """The Prometheus metrics. A label holds a code or a route's template, never an id."""
 
-from collections import Counter as Tally
 from collections.abc import Iterable
 from typing import get_args
 
@@ -79,10 +78,9 @@ class Meters:
 
     def count_seals(self, heads: Iterable[Head]) -> None:
         """Of first seals, once they are judged."""
-        totals = Tally[str]()
-        for head in heads:
-            totals.update(head.standing())
-        self.seals.labels("masked").inc(totals["masked"])
-        self.seals.labels("trainable").inc(totals["sealed"] - totals["masked"])
-        self.tokens_sealed.inc(totals["tokens_sealed"])
-        self.tokens_delivered.inc(totals["tokens_delivered"])
+        standings = [head.standing() for head in heads]
+        masked = sum([each["masked"] for each in standings])
+        self.seals.labels("masked").inc(masked)
+        self.seals.labels("trainable").inc(len(standings) - masked)
+        self.tokens_sealed.inc(sum([each["tokens_sealed"] for each in standings]))
+        self.tokens_delivered.inc(sum([each["tokens_delivered"] for each in standings]))

@@ -59,7 +59,7 @@ class Service:
 
 def depth(*limiters: CapacityLimiter) -> int:
     """Jobs waiting or running."""
-    return sum(limiter.borrowed_tokens + limiter.statistics().tasks_waiting for limiter in limiters)
+    return sum([each.borrowed_tokens + each.statistics().tasks_waiting for each in limiters if each.borrowed_tokens])
 
 
 async def in_worker(

@@ -4,26 +4,24 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
-from cachetools import TTLCache
-
 from rollstitch.errors import Conflict
 from rollstitch.ledger import rows
 from rollstitch.records.settings import RunSettings
 from rollstitch.store.protocol import Store
 
 _FRESH_SECONDS = 0.5
-_MOST_RUNS = 1024
 
 
 class StoredSettings:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._readings: TTLCache[str, asyncio.Task[RunSettings]] = TTLCache(_MOST_RUNS, _FRESH_SECONDS)
+        self._readings: dict[str, asyncio.Task[RunSettings]] = {}
 
     async def of(self, run: str) -> RunSettings:
         reading = self._readings.get(run)
         if reading is None or (reading.done() and reading.exception()):
             reading = self._readings[run] = asyncio.create_task(asyncio.to_thread(self._read, run))
+            reading.get_loop().call_later(_FRESH_SECONDS, self._readings.pop, run, None)
         return await asyncio.shield(reading)
 
     async def change(self, run: str, settings: Mapping[str, Any]) -> None:

@@ -1,7 +1,9 @@
 """The writer's part in a seal: it hands out a snapshot, and later commits the freeze together with its verdict."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from rollstitch.errors import Conflict
 from rollstitch.ledger.head import Head, overridden
@@ -12,7 +14,7 @@ from rollstitch.service.writer import Operation
 from rollstitch.store.protocol import Key
 
 
-class Snapshot(NamedTuple):
+class Snapshot(Struct, frozen=True):
     """A rollout at one instant, for a worker. An open one's head is as its seal will leave it."""
 
     key: Key
@@ -79,7 +81,7 @@ class Look(Operation[Snapshot]):
         return Snapshot(self.key, rollout.epoch, rollout.mark, head, ledger, view, self.is_dry_run, ledger.frozen)
 
 
-class Published(NamedTuple):
+class Published(Struct):
     epoch: int
     is_first: bool  # the rollout had no verdict before
     new_codes: list[str]

@@ -14,13 +14,14 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, ClassVar, Generic, TypeVar
 
 from cachetools import LRUCache
+from msgspec import Struct, field
 
 from rollstitch.errors import RollstitchError, Unavailable, error_for
 from rollstitch.ledger.ledger import NO_LOG, WHOLE_LOG, Need, NeedsWholeLog
@@ -49,8 +50,7 @@ class Operation(ABC, Generic[Result]):
         """A refusal is raised before anything is changed."""
 
 
-@dataclass(slots=True)
-class _Job:
+class _Job(Struct):
     operations: Sequence[Operation[Any]]
     future: asyncio.Future[list[Any]]
     results: list[Any]
@@ -58,8 +58,7 @@ class _Job:
     is_counted: bool  # in the depth, past which requests are turned away
 
 
-@dataclass(slots=True)
-class _Turn:
+class _Turn(Struct):
     """One rollout's waiting operations, each as its job and its place there."""
 
     rollout: Rollout

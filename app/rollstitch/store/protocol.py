@@ -7,8 +7,10 @@ was opened, and from then on every read and write raises `StoreReplaced`.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
+
+from msgspec import Struct, field
 
 from rollstitch.errors import NoRoom, Unavailable
 from rollstitch.ledger.log import LogRow
@@ -29,7 +31,7 @@ def queue_key(run: str) -> Key:
     return Key(run, "")
 
 
-class Seen(NamedTuple):
+class Seen(Struct, frozen=True):
     """How much of a rollout a reader has. All zero for nothing."""
 
     epoch: int = 0
@@ -58,7 +60,7 @@ class LogNames(NamedTuple):
     names: Sequence[str]
 
 
-class Filing(NamedTuple):
+class Filing(Struct, frozen=True):
     """A head, and what a scan finds it by."""
 
     head: bytes
@@ -66,8 +68,7 @@ class Filing(NamedTuple):
     labels: list[str]  # none holds a newline
 
 
-@dataclass(slots=True)
-class Change:
+class Change(Struct):
     """Applied whole, and only if the rollout is still as it was ``seen``."""
 
     key: Key

@@ -79,7 +79,7 @@ def _for_json(value: Any) -> Any:
 
 
 def pack(value: Any) -> bytes:
-    return msgpack.packb(value, default=_for_msgpack)
+    return msgpack.Packer(default=_for_msgpack).pack(value)
 
 
 def dumps(value: Any, media_type: str = JSON) -> bytes:

@@ -129,11 +129,12 @@ class Exchange:
         else:
             await self.write([data])
 
-    async def write(self, chunks: Iterable[Chunk]) -> None:
+    async def write(self, chunks: Iterable[Chunk], is_eager: bool = False) -> None:
         """A worker makes the reply a stretch at a time. Until the first is full, an error can still be sent."""
         self.end_if_caller_leaves()
-        stretches = encoding.stretches(chain([self._unsent], chunks), _STRETCH_BYTES)
-        while len(stretch := await in_worker(self.workers, next, stretches)) == _STRETCH_BYTES:
+        size = _STRETCH_BYTES // 4 if is_eager else _STRETCH_BYTES
+        stretches = encoding.stretches(chain([self._unsent], chunks), size)
+        while len(stretch := await in_worker(self.workers, next, stretches)) == size:
             if self.replied_at is None:
                 self.share.add_reply(2 * _STRETCH_BYTES)  # this one, and the last in the socket's buffer
                 await self._start(None)

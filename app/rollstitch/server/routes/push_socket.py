@@ -4,6 +4,7 @@ A caller who may not push is told why at the handshake. Any other failure closes
 the push over HTTP, and gets the error there.
 """
 
+from prometheus_client import Histogram
 from starlette.responses import JSONResponse
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
@@ -31,7 +32,8 @@ async def push_socket(socket: WebSocket) -> None:
             run = checked_id("run", socket.query_params.get("run", DEFAULT_RUN))
             share.reserve_socket(_SOCKET_BYTES)
             await socket.accept()
-            while await _serve_one(socket, state, run, share):
+            seconds = state.service.meters.request_seconds.labels("SOCKET /v1/captures")
+            while await _serve_one(socket, state, run, share, seconds):
                 pass
     except (Unauthorized, Forbidden) as error:
         headers = challenge(socket.headers) if isinstance(error, Unauthorized) else None
@@ -46,7 +48,7 @@ async def push_socket(socket: WebSocket) -> None:
         share.close()
 
 
-async def _serve_one(socket: WebSocket, state: State, run: str, share: Share) -> bool:
+async def _serve_one(socket: WebSocket, state: State, run: str, share: Share, seconds: Histogram) -> bool:
     """False once the socket is closed."""
     message = await share.on_caller(socket.receive())
     if (data := message.get("bytes")) is None:
@@ -55,7 +57,7 @@ async def _serve_one(socket: WebSocket, state: State, run: str, share: Share) ->
         return False
     state.admit(is_push=True)
     share.set_upload(len(data))
-    with state.service.meters.request_seconds.labels("SOCKET /v1/captures").time():
+    with seconds.time():
         decoder = Decoder(state.service, encoding.MSGPACK, state.settings.max_record_mb * MIB, None)
         ingest = Ingest(state.service, run)
         await ingest.store(await decoder.decode(data, last=True))

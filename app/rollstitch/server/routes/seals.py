@@ -53,7 +53,9 @@ async def send_batch(exchange: Exchange, length: int, blocks: AsyncGenerator[lis
     trajectories = ListInPieces("trajectories", length, exchange.reply_type)
     async with aclosing(blocks):
         async for block in blocks:
-            await exchange.write(trajectories.add(map(_for_the_wire, block)))
+            length -= len(block)
+            # No refusal can follow the last block, so its caller may decode the start while the rest is encoded.
+            await exchange.write(trajectories.add(map(_for_the_wire, block)), is_eager=not length)
     exchange.reply_encoded(trajectories.end())
 
 
