@@ -114,7 +114,9 @@ def test_another_connection_hears_which_rollouts_changed_or_that_it_is_too_far_b
     other = connect()
     since, keys = other.changed(None)
     assert (keys, other.changed(since)[1]) == (None, set())
-    filled.commit([Change(KEY, CREATED, 1, []), Change(Key("run", "stale"), CREATED._replace(epoch=8), 8, [])])
+    filled.commit(
+        [Change(KEY, CREATED, 1, []), Change(Key("run", "stale"), Seen(8, CREATED.revision, CREATED.length), 8, [])]
+    )
     filled.commit([Change(Key("other", "new"), Seen(), 7, [], FILING)])
     since, keys = other.changed(since)
     assert keys == {KEY, Key("other", "new")}

@@ -61,10 +61,19 @@ class _Batch:
 
     sender: "asyncio.Task[None]" = field(init=False)
     records: list[Outgoing] = field(default_factory=list)
+    rollout_ids: set[str] = field(default_factory=set)
+    size: int = 0  # in bytes
     has_left: bool = False
     has_ended: asyncio.Event = field(default_factory=asyncio.Event)
     rejections: dict[int, Rejection] | None = None  # None unless it was answered
     failure: Exception | None = None
+
+    def add(self, outgoing: Outgoing) -> int:
+        """Returns its place."""
+        self.records.append(outgoing)
+        self.rollout_ids.add(outgoing.rollout_id)
+        self.size += len(outgoing.data)
+        return len(self.records) - 1
 
     async def answer(self) -> dict[int, Rejection]:
         await self.has_ended.wait()
@@ -83,14 +92,14 @@ class Pusher:
         self._unqueued: set[asyncio.Event] = set()  # each is set once its push has ended
 
     async def push(self, outgoing: Outgoing) -> None:
-        """Joins the record to whatever else is waiting. One rollout keeps to one queue, and so to its order."""
-        number = hash(outgoing.rollout_id) % _QUEUES
+        """Joins the record to whatever else is waiting."""
+        number = self._queue_for(outgoing.rollout_id)
         queue = self._queues[number]
         if not queue or queue[-1].has_left or queue[-1].sender.cancelling():
             self._add_batch(queue, self._sockets[number])
-        index = len(queue[-1].records)
-        queue[-1].records.append(outgoing)
-        if rejection := (await queue[-1].answer()).get(index):
+        batch = queue[-1]
+        index = batch.add(outgoing)
+        if rejection := (await batch.answer()).get(index):
             raise error_of(rejection)
 
     async def push_many(self, records: Iterable[Any]) -> IngestReport:
@@ -109,7 +118,7 @@ class Pusher:
         batches = [batch for queue in self._queues for batch in queue]
         if batches and rollout_ids is not None:
             named = {each for each in rollout_ids if isinstance(each, str)}
-            batches = [batch for batch in batches if any(each.rollout_id in named for each in batch.records)]
+            batches = [batch for batch in batches if not named.isdisjoint(batch.rollout_ids)]
         for batch in batches:
             await batch.answer()
         for has_ended in list(self._unqueued):
@@ -134,6 +143,16 @@ class Pusher:
                 await self._debts.pay()
         for socket in self._sockets:
             await socket.close()
+
+    def _queue_for(self, rollout_id: str) -> int:
+        """The one that has a record of this rollout, which keeps them in order. Otherwise the lightest."""
+        sizes = [0] * _QUEUES
+        for number, queue in enumerate(self._queues):
+            for batch in queue:
+                if rollout_id in batch.rollout_ids:
+                    return number
+                sizes[number] += batch.size
+        return sizes.index(min(sizes))
 
     def _add_batch(self, queue: list[_Batch], socket: PushSocket) -> None:
         async def send() -> None:

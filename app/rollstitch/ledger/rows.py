@@ -23,9 +23,7 @@ class Layout:
     def __init__(self, *fields: str) -> None:
         self.fields = fields
         self.row_of = attrgetter(*fields)  # an object's
-        self.row: Callable[..., Any] = defstruct(
-            "Row", fields, array_like=True
-        )  # from keywords; it is stored as a list
+        self.row: Callable[..., Any] = defstruct("Row", fields, array_like=True)  # takes keywords; a list on disk
 
     def row_with(self, source: object, **values: Any) -> Cells:
         """An object's, with these in place of its own."""

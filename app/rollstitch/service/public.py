@@ -55,9 +55,7 @@ def _steps(verdict: Verdict) -> dict[str, int]:
     return steps
 
 
-def _call_row(
-    outcome: CallOutcome, ledger: Ledger, verdict: Verdict, step: int | None, excluded: set[str]
-) -> rows.Cells:
+def _call_row(outcome: CallOutcome, ledger: Ledger, verdict: Verdict, step: int | None, excluded: set[str]) -> object:
     call_id = outcome.model_call_id
     digest = prompt = generated = None
     if call := ledger.calls.get(call_id):
