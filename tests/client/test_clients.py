@@ -5,10 +5,12 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from io import BytesIO
 from types import MappingProxyType
 
 import numpy as np
 import pytest
+from msgpack import Unpacker
 
 from rollstitch import AsyncClient, Capture, Client, Conflict, Gone, NotFound, Rejected, Trajectory, Unavailable
 from rollstitch.records.replies import read_reply
@@ -35,6 +37,13 @@ async def test_concurrent_pushes_share_a_request_but_not_a_refusal(client, bodie
     assert [type(result) for result in results] == [type(None), type(None), Rejected]
     assert len(bodies) == 1
     assert (results[2].status, results[2].detail[:13]) == (422, "record (r/c):")
+
+
+async def test_two_requests_share_the_load_and_a_rollout_keeps_to_one(client, bodies):
+    records = [record | {"rollout_id": name} for record in (A, B, C) for name in "wxyz"]
+    await asyncio.gather(*map(client.push, records))
+    requests = [[each["rollout_id"] + each["model_call_id"] for each in Unpacker(BytesIO(body))] for body in bodies]
+    assert sorted(requests) == [["wa", "ya", "wb", "yb", "wc", "yc"], ["xa", "za", "xb", "zb", "xc", "zc"]]
 
 
 async def test_only_a_prompts_new_tail_is_sent(client, bodies):

@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from http import HTTPStatus
 
 import numpy as np
 import pytest
@@ -202,6 +203,7 @@ def test_a_closed_client_connects_again(server, run):
         {"attempt": np.int64(0), "created_at": np.float32(5), "side_call": np.False_},
         {"weight_versions": ({"version": np.int64(3), "start": 0, "end": np.uint32(1)},)},
         {"metadata": {"score": np.float32(0.5)}, "output_items": ({"type": "message"},)},
+        {"metadata": {"status": HTTPStatus.OK}, "output_items": [{"type": np.str_("message")}]},
     ],
 )
 async def test_assemble_takes_the_numpy_scalars_and_tuples_that_a_client_does(client, fields):
