@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import pytest
 
 from rollstitch.errors import Unavailable
+from rollstitch.service import writer
+from rollstitch.service.rollout import Rollout
 from rollstitch.service.writer import Operation
 from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import Key, Seen
@@ -100,3 +102,23 @@ async def test_a_long_round_is_left_to_the_writers_thread(store):
         await push(service, "run", *(A | {"rollout_id": name} for name in "abcd"))
         was_on_the_loop = await service.writer.run_all([SlowWrite(Key("run", name)) for name in "abcd"])
         assert was_on_the_loop[1:] == [False] * 3
+
+
+@dataclass
+class Count(Operation):
+    """Gives how many rollouts have been made so far."""
+
+    made: list
+
+    def apply(self, rollout):
+        return len(self.made)
+
+
+async def test_a_job_of_many_rollouts_is_taken_a_round_at_a_time(store, monkeypatch):
+    made = []
+    monkeypatch.setattr(writer, "Rollout", lambda key: made.append(key) or Rollout(key))
+    async with service_on(store) as service:
+        keys = [Key("run", f"r{number}") for number in range(5000)]
+        counts = await service.writer.run_all([Count(key, made) for key in keys])
+    assert made == keys
+    assert max(count - place for place, count in enumerate(counts)) <= 512

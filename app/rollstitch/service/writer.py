@@ -32,6 +32,7 @@ from rollstitch.store.protocol import Change, Key, Store, changed_keys
 Result = TypeVar("Result")
 _MOST_TRIES = 1000
 _ROLLOUTS_A_ROUND = 512
+_TAKEN_A_ROUND = 512  # operations; the event loop takes them, and one job may have 65,536
 _ON_LOOP_SECONDS = 0.005  # of each round
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ class _Job(Struct):
     results: list[Any]
     unfinished: int
     is_counted: bool  # in the depth, past which requests are turned away
+    taken: int = 0  # how many of its operations have a turn
 
 
 class _Turn(Struct):
@@ -132,8 +134,7 @@ class Writer:
         await asyncio.to_thread(self._thread.join)
 
     def _begin_round(self) -> None:
-        while self._waiting:
-            self._take(self._waiting.popleft())
+        self._take_waiting()
         if not self._turns:
             self._is_idle.set()
             return
@@ -162,13 +163,20 @@ class Writer:
         self._loop.call_soon(self._begin_round)  # after those answers have gone out
         self._on_commit(committed)
 
-    def _take(self, job: _Job) -> None:
-        for place, operation in enumerate(job.operations):
+    def _take_waiting(self) -> None:
+        for _ in range(_TAKEN_A_ROUND):
+            if not self._waiting:
+                return
+            job = self._waiting[0]
+            operation = job.operations[job.taken]
             if (turn := self._turns.get(key := operation.key)) is None:
                 rollout = self._cache.pop(key) if key in self._cache else Rollout(key)
                 turn = self._turns[key] = _Turn(rollout, skips_read=rollout.is_ours)
-            turn.places.append((job, place))
+            turn.places.append((job, job.taken))
             turn.skips_read &= operation.mostly_writes
+            job.taken += 1
+            if job.taken == len(job.operations):
+                self._waiting.popleft()
 
     def _load_and_apply(self, turns: list[_Turn]) -> _Changed:
         needs = {turn.rollout: turn.need() for turn in turns if not turn.skips_read}
