@@ -70,11 +70,12 @@ def _spent_so_far(ledger: Ledger) -> list[int]:
 def _spent_on(ledger: Ledger, call_id: str) -> tuple[int, int]:
     """Calls, and tokens: all that it generated, and those of its prompt that no counted call had."""
     if call := ledger.calls.get(call_id):
+        if call.fields.get("side_call"):
+            return 0, 0
         counted, holder = call.base_length or 0, ledger.calls.get(call.base or "")
         while holder and holder.fields.get("side_call"):  # what it added was not counted
             counted, holder = min(counted, holder.base_length or 0), ledger.calls.get(holder.base or "")
-        new = max(call.prompt_length - counted, 0)
-        return (0, 0) if call.fields.get("side_call") else (1, new + call.generated)
+        return 1, max(call.prompt_length - counted, 0) + call.generated
     begin = ledger.notes["begin"].get(call_id)
     is_under_way = begin is not None and not begin.fields.get("side_call") and call_id not in ledger.notes["cancel"]
     return int(is_under_way), 0
