@@ -1,16 +1,27 @@
 """A reply larger than the delivery budget is streamed whole, and the server never holds it."""
 
+import asyncio
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import msgpack
 import numpy as np
 import pytest
 
-from rollstitch import Client
+from rollstitch import Client, Gone
+from rollstitch.records.requests import BatchRequest
+from rollstitch.server.http.exchange import Exchange
+from rollstitch.server.routes.seals import send_batch
+from rollstitch.service import delivery
+from rollstitch.service.batches import seal_all
 from rollstitch.service.delivery import KEPT_BYTES
+from rollstitch.service.lifecycle import delete_rollout
+from rollstitch.store.opening import open_store
+from rollstitch.store.protocol import Key
+from tests.service.in_process import push, service_on
 from tests.service.wire import MSGPACK
 from tests.support import call
 
@@ -59,3 +70,21 @@ def test_per_request_streams_a_thousand_turns_in_bounded_memory(start_server, tm
             )
     assert reply.num_bytes_downloaded > 4 * KEPT_BYTES
     assert peak_bytes(server) - before < 1.5 * KEPT_BYTES
+
+
+async def test_a_batch_that_builds_a_tree_again_can_still_be_refused_cleanly(tmp_path, monkeypatch):
+    monkeypatch.setattr(delivery, "KEPT_BYTES", 2**21)  # room for the first, which takes about 1 MiB
+    sent = asyncio.Queue()
+    async with service_on(open_store(str(tmp_path))) as service:
+        await push(service, "run", *(call("a", [1], range(100_000), rollout_id=name) for name in ("kept", "rebuilt")))
+        state = SimpleNamespace(rollstitch=SimpleNamespace(service=service, settings=None))
+        scope = {"type": "http", "app": SimpleNamespace(state=state), "headers": [], "query_string": b""}
+        exchange = Exchange(scope, asyncio.Event().wait, sent.put)
+        exchange.negotiate(None, (MSGPACK,), service.workers)
+        request = BatchRequest(rollouts=[{"rollout_id": "kept"}, {"rollout_id": "rebuilt"}])
+        batch = await seal_all(service, "run", request, exchange.share)
+        await delete_rollout(service, Key("run", "rebuilt"))
+        with pytest.raises(Gone):
+            await send_batch(exchange, 2, batch.blocks())
+        exchange.close()
+    assert sent.empty()

@@ -54,8 +54,9 @@ async def send_batch(exchange: Exchange, length: int, blocks: AsyncGenerator[lis
     async with aclosing(blocks):
         async for block in blocks:
             length -= len(block)
-            # No refusal can follow the last block, so its caller may decode the start while the rest is encoded.
-            await exchange.write(trajectories.add(map(_for_the_wire, block)), is_eager=not length)
+            # Once no refusal can follow, the caller may decode the start while the rest is encoded.
+            is_certain = not length and not any(delivery.rebuild for delivery in block)  # which reads the store
+            await exchange.write(trajectories.add(map(_for_the_wire, block)), is_eager=is_certain)
     exchange.reply_encoded(trajectories.end())
 
 
