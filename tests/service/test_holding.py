@@ -17,12 +17,15 @@ class CountingDict(dict):
         return super().get(key)
 
 
-def test_a_side_call_does_not_walk_the_side_calls_before_it():
+def test_no_call_walks_the_side_calls_before_it():
     rollout, settings, reads = Rollout(Key("run", "r")), RunSettings(max_total_tokens=100), []
     head = rollout.start(0)
     calls = rollout.ledger.calls = CountingDict()
     for turn in range(1, 51):
-        calls.reads, record = 0, call(f"c{turn}", range(2 * turn - 1), [2 * turn - 1], side_call=True)
-        assert admit_under(settings, rollout, arrival_of(Capture(**record)))
+        calls.reads = 0
+        side = call(f"s{turn}", range(2 * turn - 1), [2 * turn - 1], side_call=True)
+        for record in side, call(f"c{turn}", [*range(2 * turn), 999], [999]):
+            assert admit_under(settings, rollout, arrival_of(Capture(**record)))
         reads.append(calls.reads)
-    assert (reads[-1], head.spent) == (reads[2], [0, 0])
+    assert reads[-1] == reads[2]
+    assert head.spent == [50, sum(2 * turn + 2 for turn in range(1, 51))]

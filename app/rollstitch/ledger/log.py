@@ -46,6 +46,7 @@ class Call(Struct, eq=False):
     segment: Segment = _NOWHERE  # holds the end of its complete sequence
     length: int = 0
     prompt_length: int = 0
+    task_prefix: int = 0  # how much of its base is left without the side calls at its end
     _media_hash: int | None = None
 
     @property
