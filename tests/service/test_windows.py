@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from rollstitch.ledger.head import Head
 from rollstitch.records.requests import CaptureQuery, Retirement, SealRequest
 from rollstitch.service import loading
 from rollstitch.service.budget import Share
@@ -86,6 +87,18 @@ async def test_windows_admit_refuse_and_read_back_exactly_what_the_whole_log_doe
                     assert await read_on(warm, runs[0], cursors) == await read_on(cold, runs[1], cursors)
             expected, found = [await sealed(warm, run, mode="forest") for run in runs]
             assert answer(found) == answer(expected), simulation.seed
+
+
+@pytest.mark.parametrize("cache_bytes", [AMPLE, NO_CACHE])
+async def test_a_ceiling_counts_what_side_calls_added_however_long_ago(location, cache_bytes):
+    first, *others, last = deltas(40)
+    async with serving(location, cache_bytes) as service:
+        await service.settings.change("run", {"max_total_tokens": 1000})
+        for record in [first, *(each | {"side_call": True} for each in others), last]:
+            await push(service, "run", record, record | {"rollout_id": "other"})
+        assert [Head.read(service.store.record(Key("run", name)).head).spent for name in ("r", "other")] == [
+            [2, 80]
+        ] * 2
 
 
 async def test_past_the_cache_a_late_push_reads_no_more_than_an_early_one(location):

@@ -361,8 +361,10 @@ class Ledger:
         if call.base_length is None and call.fields.get("cum_len") not in (None, length):
             return False
         call.base_length, call.length, call.prompt_length = start[1], length, length - call.generated
-        base = self.calls.get(call.base or "")
-        call.task_prefix = min(start[1], base.task_prefix) if base and base.fields.get("side_call") else start[1]
+        if call.task_prefix is None:
+            base, call.task_prefix = self.calls.get(call.base or ""), start[1]
+            if base and base.fields.get("side_call"):
+                call.task_prefix = min(start[1], base.task_prefix or 0)
         if call.media_from_base and not self.start:
             call.fields["media"] = (
                 self.calls[call.base or ""].fields["media"][: call.media_from_base] + call.fields["media"]

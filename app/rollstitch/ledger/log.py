@@ -38,6 +38,7 @@ class Call(Struct, eq=False):
     media_from_base: int = 0  # how many of its leading media spans the entry leaves out
     base_digest: int | None = None  # of those first tokens, if they were there when it was admitted
     pieces: list[int] | None = None  # the entries that hold a large payload
+    task_prefix: int | None = None  # base_length, less what side calls added last; None until its base has arrived
     kind: str = "capture"
 
     # Known once the entry is replayed.
@@ -46,7 +47,6 @@ class Call(Struct, eq=False):
     segment: Segment = _NOWHERE  # holds the end of its complete sequence
     length: int = 0
     prompt_length: int = 0
-    task_prefix: int = 0  # how much of its base is left without the side calls at its end
     _media_hash: int | None = None
 
     @property

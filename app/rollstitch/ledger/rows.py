@@ -54,7 +54,7 @@ METRICS = Layout(
 CAPTURE = Layout(
     *("kind", "id", "content", "prompt_digest", "base", "base_length", "tail", "generated", "fields", "carried"),
     *("sent_as", "claimed_digest", "media_from_base"),
-    *("base_digest", "pieces"),  # since format 2
+    *("base_digest", "pieces", "task_prefix"),  # since format 2
 )
 NOTE = Layout("kind", "id", "fields")
 RECEIPT = Layout("content", "prompt_digest", "sequence_digest", "length", "sent_as")  # in the note of a retirement

@@ -72,7 +72,7 @@ def _spent_on(ledger: Ledger, call_id: str) -> tuple[int, int]:
     if call := ledger.calls.get(call_id):
         if call.fields.get("side_call"):
             return 0, 0
-        return 1, max(call.prompt_length - call.task_prefix, 0) + call.generated
+        return 1, max(call.prompt_length - (call.task_prefix or 0), 0) + call.generated
     begin = ledger.notes["begin"].get(call_id)
     is_under_way = begin is not None and not begin.fields.get("side_call") and call_id not in ledger.notes["cancel"]
     return int(is_under_way), 0
