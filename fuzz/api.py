@@ -8,6 +8,7 @@ import sys
 import tempfile
 from io import BytesIO
 from pathlib import Path
+from urllib.parse import urlencode
 
 import msgpack
 import schemathesis
@@ -15,6 +16,12 @@ import schemathesis
 from benchmarks.harness.servers import REPOSITORY, serving
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+LONGEST_QUERY = 60_000  # past a URL of 64 KiB the HTTP parser answers, and the service never sees the request
+
+
+@schemathesis.hook
+def filter_case(context: object, case: schemathesis.Case) -> bool:
+    return len(urlencode(case.query or {}, doseq=True, errors="surrogatepass")) <= LONGEST_QUERY
 
 
 @schemathesis.hook
