@@ -362,9 +362,9 @@ class Ledger:
             return False
         call.base_length, call.length, call.prompt_length = start[1], length, length - call.generated
         if call.task_prefix is None:
-            base, call.task_prefix = self.calls.get(call.base or ""), start[1]
-            if base and base.fields.get("side_call"):
-                call.task_prefix = min(start[1], base.task_prefix or 0)
+            call.task_prefix = call.base_length
+            if (base := self.calls.get(call.base or "")) and base.fields.get("side_call"):
+                call.task_prefix = min(call.base_length, base.task_prefix or 0)
         if call.media_from_base and not self.start:
             call.fields["media"] = (
                 self.calls[call.base or ""].fields["media"][: call.media_from_base] + call.fields["media"]

@@ -90,7 +90,7 @@ class Corrupt(Exception):
     """Stored bytes fail their checksum."""
 
 
-def checksummed(row: Cells) -> bytes:
+def checksummed(row: Cells | Struct) -> bytes:
     data = _encoder.encode(row)
     return xxh3_64_digest(data) + data
 
