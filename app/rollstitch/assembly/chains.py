@@ -1,6 +1,6 @@
 """The root-to-leaf chains that are left once retries and the terminal's descendants are gone."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from operator import attrgetter
 
 from msgspec import Struct
@@ -17,8 +17,13 @@ class Chains(Struct):
     owned: list[list[Call]]
 
 
-def chains_of(forest: Forest, dropped: Container[Call], terminal: Call | None) -> Chains:
+def chains_of(forest: Forest, dropped: Collection[Call], terminal: Call | None) -> Chains:
     """The terminal's chain first, then the others by their call ids from the root."""
+    if not forest.calls:
+        return Chains([], [])
+    path = forest.path_to(terminal or forest.calls[-1])
+    if len(path) == len(forest.calls) and not dropped:  # an unbroken rollout
+        return Chains(path[:1], [path])
     children: dict[Call | None, list[Call]] = {}
     for call in forest.calls:
         if call not in dropped:
@@ -26,9 +31,6 @@ def chains_of(forest: Forest, dropped: Container[Call], terminal: Call | None) -
     roots = children.get(None, [])
     scored = forest.path_to(terminal)
     owned = [scored] if scored else []
-    if len(scored) == len(forest.calls):
-        return Chains(roots, owned)
-
     taken = set(scored)
     chain: list[Call] = []
     stack = sorted(roots, key=_BY_ID, reverse=True)

@@ -44,7 +44,8 @@ class _Payloads(dict[Call, Payload]):
     def __init__(self, calls: list[Call], read: ReadPayloads) -> None:
         unread = [call for call in calls if call.payload is None]
         stored = iter(read(unread) if unread else ())
-        super().__init__((call, Payload.read(call.payload or next(stored))) for call in calls)
+        for call in calls:
+            self[call] = Payload.read(call.payload or next(stored))
         self._read = read
 
     def __missing__(self, call: Call) -> Payload:

@@ -12,8 +12,7 @@ def ending_of(
 ) -> Ending:
     """``leaves`` end the chains that train. ``named`` is the terminal as it was named, which may be empty."""
     last = [named] if named else _latest(leaves)
-    if named is None:
-        empty = [call for call, why in set_aside.items() if why == "empty"]
+    if named is None and (empty := [call for call, why in set_aside.items() if why == "empty"]):
         last = _empty_sequels(forest, empty, last) or last
     endings = {_ending_of_call(call) for call in last}
     was_scored_as_final = named is not None and named.fields.get("finish_reason") == "stop"

@@ -18,15 +18,11 @@ class _Endings:
     """Where complete sequences end in the tree."""
 
     def __init__(self, calls: list[Call]) -> None:
-        self._calls: dict[tuple[Segment, int], list[Call]] = {}
-        self._lengths: dict[Segment, list[int]] = defaultdict(list)
-        self._above: dict[Segment, list[Call]] = {}  # the answer at a segment's start, so each is climbed once
+        self._calls: dict[Segment, dict[int, list[Call]]] = defaultdict(dict)  # by their lengths
         for call in calls:
-            self._calls.setdefault((call.segment, call.length), []).append(call)
-        for segment, length in self._calls:
-            self._lengths[segment].append(length)
-        for lengths in self._lengths.values():
-            lengths.sort()
+            self._calls[call.segment].setdefault(call.length, []).append(call)
+        self._lengths = {segment: sorted(by_length) for segment, by_length in self._calls.items()}
+        self._above: dict[Segment, list[Call]] = {}  # the answer at a segment's start, so each is climbed once
 
     def longest(self, segment: Segment, limit: int) -> list[Call]:
         """The calls that end last within the first ``limit`` tokens of this path."""
@@ -35,7 +31,7 @@ class _Endings:
         while True:
             lengths = self._lengths.get(segment, ())
             if count := bisect_right(lengths, limit):
-                found = self._calls[segment, lengths[count - 1]]
+                found = self._calls[segment][lengths[count - 1]]
                 break
             if segment.parent is None or segment in self._above:
                 found = self._above.get(segment, [])

@@ -19,6 +19,8 @@ def _finished(call: Call) -> float:
 
 def resolve_retries(forest: Forest, empty: list[Call], terminal: Call | None) -> tuple[dict[Call, Fate], set[Doubt]]:
     """The calls that are dropped, and why. A call's descendants share its fate."""
+    if not (empty or forest.ambiguous) and len({call.prompt_length for call in forest.calls}) == len(forest.calls):
+        return {}, set()  # no two prompts can be the same
     replies: dict[Hashable, list[Call]] = {}
     prompt_of = forest.linker.prompt_of
     for call in forest.calls:

@@ -12,6 +12,7 @@ from rollstitch.records.carrier import CARRIER_FIELDS
 from rollstitch.records.sample import Sample, Turn
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.wire.arrays import Array
+from rollstitch.wire.encoding import fields_of
 
 _ROW_GROUP_BYTES = 16 * 2**20
 _INT, _TEXT, _JSON = pa.int32(), pa.string(), pa.string()
@@ -111,7 +112,7 @@ def _row(trajectory: Trajectory, index: int, sample: Sample) -> dict[str, Any]:
 
 
 def _turn(turn: Turn) -> dict[str, Any]:
-    return vars(turn) | {name: _json(getattr(turn, name)) for name in ("output_items", "metadata", "sampling")}
+    return fields_of(turn) | {name: _json(getattr(turn, name)) for name in ("output_items", "metadata", "sampling")}
 
 
 def _json(value: object) -> bytes | None:

@@ -13,7 +13,7 @@ ORDERED = "ordered:"
 
 
 def sorted_spans(media: list[dict[str, Any]] | None) -> list[Span]:
-    return sorted((span["offset"], span["length"], span["digest"]) for span in media or ())
+    return sorted((span["offset"], span["length"], span["digest"]) for span in media) if media else []
 
 
 def are_ordered(spans: list[Span]) -> bool:

@@ -74,9 +74,9 @@ class TakeExcerpt(Operation[Excerpt]):
             if (wanted is None or entry.id in wanted)
             and (entry.kind not in ("piece", "refused") or id(entry) in unreplaced)
         ]
-        sizes = (
+        sizes = [
             entry.length - skipped for entry, skipped in entries if isinstance(entry, Call) and skipped is not None
-        )
+        ]
         self.limits.require_expandable(sizes, "fewer call_ids")
         cursor = f"{rollout.epoch}-{ledger.length}"
         return Excerpt(self.key, head.attempt, rollout.epoch, entries, cursor, restarted, ledger.size)

@@ -1,6 +1,5 @@
 """What one record, one rollout and one answer may come to. Each refusal names the setting that moves its limit."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rollstitch.assembly.verdict import Verdict
@@ -57,17 +56,16 @@ class Limits:
     def require_deliverable(self, verdict: Verdict) -> None:
         """A few stored tokens can stand for a great many delivered ones."""
         if verdict.view.format == "response":
-            self.require_expandable((call.length for plan in verdict.plans for call in plan), "format=samples")
+            self.require_expandable([call.length for call in verdict.training], "format=samples")
         else:
-            self.require_expandable((plan[-1].length for plan in verdict.plans), "mode=terminal")
+            self.require_expandable([plan[-1].length for plan in verdict.plans], "mode=terminal")
 
-    def require_expandable(self, lengths: Iterable[int], cure: str) -> None:
-        sizes = list(lengths)
-        if (longest := max(sizes, default=0)) > self.max_context_tokens:
+    def require_expandable(self, lengths: list[int], cure: str) -> None:
+        if (longest := max(lengths, default=0)) > self.max_context_tokens:
             raise TooLarge(
                 "too_large", self._past("a chain of deltas comes to", longest, "tokens", "max_context_tokens")
             )
-        if (total := sum(sizes)) > self.max_output_tokens:
+        if (total := sum(lengths)) > self.max_output_tokens:
             detail = self._past("the answer would hold", total, "tokens", "max_output_tokens")
             raise TooLarge("too_large", f"{detail}, or ask for {cure}")
 

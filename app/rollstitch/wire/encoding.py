@@ -37,13 +37,18 @@ class LazyMap(dict[str, Any]):
 
 @dataclass(frozen=True, slots=True)
 class Plain:
-    """A value whose dataclasses are written as all of their fields. msgspec does that several times as fast."""
+    """A value whose dataclasses are written as all of their fields. The libraries do that several times as fast."""
 
     value: Any
 
 
 def stated_fields(model: BaseModel) -> dict[str, Any]:
     return {name: value for name, value in vars(model).items() if name in model.model_fields_set}
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """A dataclass's, without the deep copy that ``asdict`` makes."""
+    return vars(value) if hasattr(value, "__dict__") else {name: getattr(value, name) for name in value.__slots__}
 
 
 @cache
@@ -53,7 +58,7 @@ def _is_its_fields(kind: Any) -> bool:
 
 def _plain(value: Any) -> Any:
     if _is_its_fields(value.__class__):
-        return vars(value)
+        return fields_of(value)
     if hasattr(value, "to_wire"):
         return value.to_wire()
     if isinstance(value, BaseModel):
@@ -83,13 +88,12 @@ def pack(value: Any) -> bytes:
 
 
 def dumps(value: Any, media_type: str = JSON) -> bytes:
-    if type(value) is Plain:
-        if media_type == MSGPACK:
-            return msgspec.msgpack.encode(value.value, enc_hook=_for_msgpack)
-        value = value.value
+    is_plain = type(value) is Plain
     if media_type == MSGPACK:
-        return pack(value)
+        return msgspec.msgpack.encode(value.value, enc_hook=_for_msgpack) if is_plain else pack(value)
     lines = orjson.OPT_APPEND_NEWLINE if media_type == NDJSON else 0
+    if is_plain:
+        return orjson.dumps(value.value, default=_for_json, option=lines)
     return orjson.dumps(value, default=_for_json, option=orjson.OPT_PASSTHROUGH_DATACLASS | lines)
 
 
