@@ -71,7 +71,8 @@ class SqliteFile:
             raise UnusableStore(f"cannot open the store at {directory} ({error}); name a writable folder") from None
 
     def _connect(self, flags: int = 0) -> apsw.Connection:
-        connection = apsw.Connection(str(self._path), flags=apsw.SQLITE_OPEN_READWRITE | flags)
+        # Each number of rows makes a statement of its own.
+        connection = apsw.Connection(str(self._path), apsw.SQLITE_OPEN_READWRITE | flags, statementcachesize=512)
         connection.set_busy_timeout(_BUSY_SECONDS * 1000)
         connection.pragma("synchronous", "FULL")
         connection.pragma("fullfsync", "ON")  # on macOS a plain fsync stops at the drive's cache
