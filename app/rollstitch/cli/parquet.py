@@ -12,7 +12,6 @@ from rollstitch.records.carrier import CARRIER_FIELDS
 from rollstitch.records.sample import Sample, Turn
 from rollstitch.records.trajectory import Trajectory
 from rollstitch.wire.arrays import Array
-from rollstitch.wire.encoding import fields_of
 
 _ROW_GROUP_BYTES = 16 * 2**20
 _INT, _TEXT, _JSON = pa.int32(), pa.string(), pa.string()
@@ -112,7 +111,7 @@ def _row(trajectory: Trajectory, index: int, sample: Sample) -> dict[str, Any]:
 
 
 def _turn(turn: Turn) -> dict[str, Any]:
-    return fields_of(turn) | {name: _json(getattr(turn, name)) for name in ("output_items", "metadata", "sampling")}
+    return vars(turn) | {name: _json(getattr(turn, name)) for name in ("output_items", "metadata", "sampling")}
 
 
 def _json(value: object) -> bytes | None:

@@ -12,7 +12,7 @@ from rollstitch.records.experts import narrowed
 from rollstitch.wire.arrays import Array, BoolArray, Float32Array, Int32Array, RoutesArray
 
 
-@dataclass(slots=True)
+@dataclass
 class Turn:
     """A call that trains in a sample. Its generated tokens are ``start:end``."""
 

@@ -53,7 +53,7 @@ class Metrics:
     """Their share, from 0 to 1."""
 
 
-@dataclass(slots=True)
+@dataclass
 class CallOutcome:
     model_call_id: str
     """The call."""

@@ -46,11 +46,6 @@ def stated_fields(model: BaseModel) -> dict[str, Any]:
     return {name: value for name, value in vars(model).items() if name in model.model_fields_set}
 
 
-def fields_of(value: Any) -> dict[str, Any]:
-    """A dataclass's, without the deep copy that ``asdict`` makes."""
-    return vars(value) if hasattr(value, "__dict__") else {name: getattr(value, name) for name in value.__slots__}
-
-
 @cache
 def _is_its_fields(kind: Any) -> bool:
     return is_dataclass(kind) and not hasattr(kind, "to_wire")
@@ -58,7 +53,7 @@ def _is_its_fields(kind: Any) -> bool:
 
 def _plain(value: Any) -> Any:
     if _is_its_fields(value.__class__):
-        return fields_of(value)
+        return vars(value)
     if hasattr(value, "to_wire"):
         return value.to_wire()
     if isinstance(value, BaseModel):
