@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 from rollstitch.errors import Unavailable
-from rollstitch.service import writer
-from rollstitch.service.rollout import Rollout
+from rollstitch.ledger.ledger import NeedsWholeLog
 from rollstitch.service.writer import Operation
 from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import Key, Seen
@@ -105,20 +104,40 @@ async def test_a_long_round_is_left_to_the_writers_thread(store):
 
 
 @dataclass
-class Count(Operation):
-    """Gives how many rollouts have been made so far."""
-
-    made: list
+class Visit(Operation):
+    visited: list
 
     def apply(self, rollout):
-        return len(self.made)
+        self.visited.append(self.key)
+        return self.key
 
 
-async def test_a_job_of_many_rollouts_is_taken_a_round_at_a_time(store, monkeypatch):
-    made = []
-    monkeypatch.setattr(writer, "Rollout", lambda key: made.append(key) or Rollout(key))
+@pytest.mark.parametrize("hangs_up", [False, True])
+async def test_a_push_does_not_wait_for_a_request_of_many_rollouts(store, hangs_up):
+    keys, visited = [Key("run", f"r{number}") for number in range(5000)], []
     async with service_on(store) as service:
-        keys = [Key("run", f"r{number}") for number in range(5000)]
-        counts = await service.writer.run_all([Count(key, made) for key in keys])
-    assert made == keys
-    assert max(count - place for place, count in enumerate(counts)) <= 512
+        many = asyncio.create_task(service.writer.run_all([Visit(key, visited) for key in keys]))
+        await asyncio.sleep(0)
+        if hangs_up:
+            many.cancel()
+        await service.writer.run(Visit(Key("run", "pushed"), visited))
+        assert visited.index(Key("run", "pushed")) <= 512
+        if not hangs_up:
+            assert await many == keys
+    assert len(visited) == (257 if hangs_up else 5001)
+
+
+class Linger(Visit):
+    """Takes round after round until the push is through, as a long log does to load."""
+
+    def apply(self, rollout):
+        if not self.visited:
+            raise NeedsWholeLog
+
+
+async def test_a_push_gets_its_turn_among_more_slow_rollouts_than_a_round_holds(store):
+    visited = []
+    async with service_on(store) as service:
+        slow = [service.writer.run(Linger(Key("run", f"r{number}"), visited)) for number in range(600)]
+        *_, pushed = await asyncio.gather(*slow, service.writer.run(Visit(Key("run", "pushed"), visited)))
+    assert visited == [pushed]

@@ -5,7 +5,7 @@ what they changed with one sync. No result is released before that. If another s
 operations are applied again in the next round, so an operation must change nothing but its rollout, and be brief.
 
 A round begins on the event loop, and goes on in the writer's thread, which does all that may block or take long. A
-push to a rollout in memory is applied before that, since two threads that both run Python only hold each other up.
+brief write to a rollout in memory is applied before that, since two threads that both run Python hold each other up.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ from rollstitch.store.protocol import Change, Key, Store, changed_keys
 Result = TypeVar("Result")
 _MOST_TRIES = 1000
 _ROLLOUTS_A_ROUND = 512
-_TAKEN_A_ROUND = 512  # operations; the event loop takes them, and one job may have 65,536
+_OPERATIONS_A_JOB = 256
 _ON_LOOP_SECONDS = 0.005  # of each round
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,6 @@ class _Job(Struct):
     results: list[Any]
     unfinished: int
     is_counted: bool  # in the depth, past which requests are turned away
-    taken: int = 0  # how many of its operations have a turn
 
 
 class _Turn(Struct):
@@ -108,18 +107,16 @@ class Writer:
     async def run_all(
         self, operations: Sequence[Operation[Result]], is_counted: bool = True
     ) -> list[Result | RollstitchError]:
-        """Each one's result, or the refusal that it raised. A failure of the store is raised instead."""
-        if not operations:
-            return []
-        future = self._loop.create_future()
-        self._waiting.append(_Job(operations, future, [None] * len(operations), len(operations), is_counted))
-        self.depth += is_counted
-        if self._is_idle.is_set():
-            self._begin_round()
-        results: list[Result | RollstitchError] = await future
-        for result in results:
-            if isinstance(result, RollstitchError) and result.status >= 500:
-                raise error_for(result.status, result.code, result.detail)
+        """Each one's result, or the refusal that it raised. A failure of the store is raised instead.
+
+        Many are cut into jobs, so that pushes pass between them. What one job commits stays if a later one fails.
+        """
+        results: list[Result | RollstitchError] = []
+        for start in range(0, len(operations), _OPERATIONS_A_JOB):
+            for result in await self._submit(operations[start : start + _OPERATIONS_A_JOB], is_counted):
+                if isinstance(result, RollstitchError) and result.status >= 500:
+                    raise error_for(result.status, result.code, result.detail)
+                results.append(result)
         return results
 
     def is_stuck(self, seconds: float) -> bool:
@@ -133,8 +130,19 @@ class Writer:
         self._begun.put(None)
         await asyncio.to_thread(self._thread.join)
 
+    def _submit(self, operations: Sequence[Operation[Any]], is_counted: bool) -> asyncio.Future[list[Any]]:
+        future = self._loop.create_future()
+        self._waiting.append(_Job(operations, future, [None] * len(operations), len(operations), is_counted))
+        self.depth += is_counted
+        if self._is_idle.is_set():
+            self._begin_round()
+        return future
+
     def _begin_round(self) -> None:
-        self._take_waiting()
+        taken = 0
+        while self._waiting and taken < _ROLLOUTS_A_ROUND:
+            taken += len(self._waiting[0].operations)
+            self._take(self._waiting.popleft())
         if not self._turns:
             self._is_idle.set()
             return
@@ -163,20 +171,13 @@ class Writer:
         self._loop.call_soon(self._begin_round)  # after those answers have gone out
         self._on_commit(committed)
 
-    def _take_waiting(self) -> None:
-        for _ in range(_TAKEN_A_ROUND):
-            if not self._waiting:
-                return
-            job = self._waiting[0]
-            operation = job.operations[job.taken]
+    def _take(self, job: _Job) -> None:
+        for place, operation in enumerate(job.operations):
             if (turn := self._turns.get(key := operation.key)) is None:
                 rollout = self._cache.pop(key) if key in self._cache else Rollout(key)
                 turn = self._turns[key] = _Turn(rollout, skips_read=rollout.is_ours)
-            turn.places.append((job, job.taken))
+            turn.places.append((job, place))
             turn.skips_read &= operation.mostly_writes
-            job.taken += 1
-            if job.taken == len(job.operations):
-                self._waiting.popleft()
 
     def _load_and_apply(self, turns: list[_Turn]) -> _Changed:
         needs = {turn.rollout: turn.need() for turn in turns if not turn.skips_read}

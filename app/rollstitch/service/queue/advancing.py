@@ -1,9 +1,7 @@
 """Takes a step out of a passing state. Any number of servers may do so at once, or go on after one that died."""
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from rollstitch.ledger.group import Member, membership
 from rollstitch.ledger.step import StepCard
@@ -16,8 +14,6 @@ from rollstitch.service.seal import republish
 from rollstitch.service.service import Service
 from rollstitch.service.writer import Operation
 from rollstitch.store.protocol import Key, queue_key
-
-_AT_ONCE = 256  # rollouts
 
 
 @dataclass(slots=True)
@@ -65,13 +61,13 @@ async def advance(service: Service, run: str, cards: Cards, step: StepCard) -> b
     """One move, of a step that ``cards`` has read. False if another server has moved it meanwhile."""
     members = {Key(run, member.rollout_id): member for pick in step.picks for member in pick.members}
     if step.state == "picking":
-        pinned = await _in_blocks(service, [Pin(key, step, member) for key, member in members.items()])
+        pinned = await service.writer.run_all([Pin(key, step, member) for key, member in members.items()])
         step.state = "taken" if all(each is True for each in pinned) else "requeuing"
         is_saved = await asyncio.to_thread(cards.save, [step])
         if is_saved and step.state == "taken":
             service.meters.count_step(step)
     elif step.state == "requeuing":
-        await _in_blocks(service, [Unpin(key, step, member) for key, member in members.items()])
+        await service.writer.run_all([Unpin(key, step, member) for key, member in members.items()])
         size = (await service.settings.of(run)).group_size
         is_saved = await asyncio.to_thread(_give_groups_back, cards, step, size)
         service.watchers.wake([queue_key(run)])
@@ -79,12 +75,6 @@ async def advance(service: Service, run: str, cards: Cards, step: StepCard) -> b
         await _retire_rollouts(service, run, cards, step)
         is_saved = await asyncio.to_thread(_mark_released, cards, step)
     return is_saved
-
-
-async def _in_blocks(service: Service, operations: Sequence[Operation[Any]]) -> list[Any]:
-    """So that pushes pass between them."""
-    starts = range(0, len(operations), _AT_ONCE)
-    return [result for at in starts for result in await service.writer.run_all(operations[at : at + _AT_ONCE])]
 
 
 def _give_groups_back(cards: Cards, step: StepCard, size: int | None) -> bool:
