@@ -101,6 +101,19 @@ async def test_a_ceiling_counts_what_side_calls_added_however_long_ago(location,
         ] * 2
 
 
+@pytest.mark.parametrize("cache_bytes", [AMPLE, NO_CACHE])
+@pytest.mark.parametrize("ceiling_set_at", [0, 20])
+async def test_a_ceiling_counts_deltas_that_come_before_their_base(location, cache_bytes, ceiling_set_at):
+    records = deltas(40)
+    orders = {"r": records, "reversed": records[::-1], "shuffled": random.Random(0).sample(records, 40)}
+    async with serving(location, cache_bytes) as service:
+        for turn in range(40):
+            if turn == ceiling_set_at:
+                await service.settings.change("run", {"max_total_tokens": 1000})
+            await push(service, "run", *(order[turn] | {"rollout_id": name} for name, order in orders.items()))
+        assert [Head.read(service.store.record(Key("run", name)).head).spent for name in orders] == [[40, 80]] * 3
+
+
 async def test_past_the_cache_a_late_push_reads_no_more_than_an_early_one(location):
     async with serving(location, NO_CACHE) as service:
         records, read = deltas(400), []

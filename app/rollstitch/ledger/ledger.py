@@ -126,6 +126,10 @@ class Ledger:
     def captured(self, call_id: str) -> bool:
         return call_id in self.calls or call_id in self.unplaced or call_id in self._receipts
 
+    def stored_call(self, call_id: str) -> Call | None:
+        """Whether or not its base has arrived."""
+        return self.calls.get(call_id) or next(iter(self.unplaced.get(call_id, ())), None)
+
     def open_refusals(self) -> list[Note]:
         """The refused records that no valid one has replaced."""
         return [note for (call_id, kind), note in sorted(self.refusals.items()) if not self._holds(call_id, kind)]
@@ -151,7 +155,7 @@ class Ledger:
 
     def _fault_in(self, annotated: Note) -> str | None:
         """None also while its call is not known."""
-        call = self.calls.get(annotated.id) or next(iter(self.unplaced.get(annotated.id, ())), None)
+        call = self.stored_call(annotated.id)
         count = len(annotated.fields.get("teacher_logprobs", b"")) // FLOAT32.itemsize
         if call is None or annotated.kind != "teacher_logprobs" or count == call.generated:
             return None

@@ -38,7 +38,7 @@ class Call(Struct, eq=False):
     media_from_base: int = 0  # how many of its leading media spans the entry leaves out
     base_digest: int | None = None  # of those first tokens, if they were there when it was admitted
     pieces: list[int] | None = None  # the entries that hold a large payload
-    task_prefix: int | None = None  # base_length, less what side calls added last; None until its base has arrived
+    task_prefix: int | None = None  # how many of those first tokens count as spent; a side call's do not
     kind: str = "capture"
 
     # Known once the entry is replayed.

@@ -10,6 +10,7 @@ from rollstitch.ledger.ledger import Ledger, NeedsWholeLog
 from rollstitch.records.capture import Event
 from rollstitch.records.settings import CallSettings, RunSettings, departure
 from rollstitch.service.rollout import Rollout
+from rollstitch.wire.arrays import TOKEN_BYTES
 
 
 def admit_under(settings: RunSettings, rollout: Rollout, record: Admissible) -> bool:
@@ -63,15 +64,17 @@ def _admit_first(settings: RunSettings, ledger: Ledger, record: Admissible) -> b
 def _spent_so_far(ledger: Ledger) -> list[int]:
     if ledger.start:
         raise NeedsWholeLog
-    each = [_spent_on(ledger, call_id) for call_id in {*ledger.calls, *ledger.notes["begin"]}]
+    each = [_spent_on(ledger, call_id) for call_id in {*ledger.calls, *ledger.unplaced, *ledger.notes["begin"]}]
     return [sum(calls for calls, _ in each), sum(tokens for _, tokens in each)]
 
 
 def _spent_on(ledger: Ledger, call_id: str) -> tuple[int, int]:
     """Calls, and tokens: all that it generated, and those of its prompt that no counted call had."""
-    if call := ledger.calls.get(call_id):
+    if call := ledger.stored_call(call_id):
         if call.fields.get("side_call"):
             return 0, 0
+        if call_id not in ledger.calls:  # a delta whose base has yet to arrive
+            return 1, len(call.tail) // TOKEN_BYTES
         return 1, max(call.prompt_length - (call.task_prefix or 0), 0) + call.generated
     begin = ledger.notes["begin"].get(call_id)
     is_under_way = begin is not None and not begin.fields.get("side_call") and call_id not in ledger.notes["cancel"]
