@@ -29,7 +29,7 @@ def chains_of(forest: Forest, dropped: Collection[Call], terminal: Call | None) 
         if call not in dropped:
             children.setdefault(forest.parent.get(call), []).append(call)
     roots = children.get(None, [])
-    scored = forest.path_to(terminal)
+    scored = path if terminal else []
     owned = [scored] if scored else []
     taken = set(scored)
     chain: list[Call] = []

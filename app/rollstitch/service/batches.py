@@ -48,8 +48,8 @@ class Batch:
     ) -> None:
         self._service, self._looks, self._share, self._raises = service, looks, share, raises
         self.advantages: dict[str, float | None] = {}  # by rollout id
-        self.outlines: dict[Key, Delivery] = {}  # of those sealed, with at least what their advantages need
         self._kept: dict[Key, Delivery] = {}
+        self._outlines: dict[Key, Delivery] = {}  # of the others that were sealed
         self._block = _FIRST_BLOCK
 
     async def blocks(self) -> AsyncGenerator[list[Delivery], None]:
@@ -74,14 +74,17 @@ class Batch:
             deliveries = await self._deliver(block)
             for look, delivery in zip(block, deliveries.values(), strict=True):
                 look.epoch = delivery.epoch
-                self.outlines[look.key] = delivery
                 # One that was refused is always kept, since asking again might not be.
                 if self._share.is_ample() or not delivery.size:
                     self._kept[look.key] = delivery
                 else:
                     self._share.add_reply(-delivery.size)
                     outline = replace(delivery.trajectory, calls=[], breaks=[])
-                    self.outlines[look.key] = Delivery(outline, delivery.view, first_prompt=delivery.first_prompt)
+                    self._outlines[look.key] = Delivery(outline, delivery.view, first_prompt=delivery.first_prompt)
+
+    def outline(self, key: Key) -> Delivery:
+        """Of one that is sealed and not yet sent: at least what its advantage needs."""
+        return self._kept.get(key) or self._outlines[key]
 
     async def _deliver(self, looks: Sequence[Look]) -> dict[Key, Delivery]:
         results = await deliver(self._service, looks, self._share)
@@ -117,12 +120,11 @@ async def seal_all(service: Service, run: str, request: BatchRequest, share: Sha
     elif request.seal or request.advantage is not None:
         await batch.seal(looks)
     if request.advantage is not None:
-        outlines = [batch.outlines[look.key] for look in looks]
+        outlines = [batch.outline(look.key) for look in looks]
         trajectories = [outline.trajectory for outline in outlines]
         _refuse_unsealed(trajectories)
         found = advantages(trajectories, request.advantage, [outline.first_prompt for outline in outlines])
         batch.advantages = {each.rollout_id: value for each, value in zip(trajectories, found, strict=True)}
-    batch.outlines.clear()  # or what has been sent would stay in memory
     return batch
 
 

@@ -129,10 +129,13 @@ class Exchange:
         else:
             await self.write([data])
 
-    async def write(self, chunks: Iterable[Chunk], is_eager: bool = False) -> None:
-        """A worker makes the reply a stretch at a time. Until the first is full, an error can still be sent."""
+    async def write(self, chunks: Iterable[Chunk], cannot_fail: bool = False) -> None:
+        """A worker makes the reply a stretch at a time. Until the first is full, an error can still be sent.
+
+        What cannot fail goes in shorter stretches, so that the caller decodes its start while the rest is made.
+        """
         self.end_if_caller_leaves()
-        size = _STRETCH_BYTES // 4 if is_eager else _STRETCH_BYTES
+        size = _STRETCH_BYTES // 4 if cannot_fail else _STRETCH_BYTES
         stretches = encoding.stretches(chain([self._unsent], chunks), size)
         while len(stretch := await in_worker(self.workers, next, stretches)) == size:
             if self.replied_at is None:

@@ -50,13 +50,12 @@ async def seal_batch(exchange: Exchange) -> None:
 
 
 async def send_batch(exchange: Exchange, length: int, blocks: AsyncGenerator[list[Delivery], None]) -> None:
-    trajectories = ListInPieces("trajectories", length, exchange.reply_type)
+    trajectories, left = ListInPieces("trajectories", length, exchange.reply_type), length
     async with aclosing(blocks):
         async for block in blocks:
-            length -= len(block)
-            # Once no refusal can follow, the caller may decode the start while the rest is encoded.
-            is_certain = not length and not any(delivery.rebuild for delivery in block)  # which reads the store
-            await exchange.write(trajectories.add(map(_for_the_wire, block)), is_eager=is_certain)
+            left -= len(block)
+            cannot_fail = not left and not any(delivery.rebuild for delivery in block)  # which reads the store
+            await exchange.write(trajectories.add(map(_for_the_wire, block)), cannot_fail)
     exchange.reply_encoded(trajectories.end())
 
 
