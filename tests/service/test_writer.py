@@ -11,38 +11,9 @@ from rollstitch.errors import Unavailable
 from rollstitch.ledger.ledger import NeedsWholeLog
 from rollstitch.service.writer import Operation
 from rollstitch.store.opening import open_store
-from rollstitch.store.protocol import Key, Seen
-from tests.service.in_process import push, service_on
+from rollstitch.store.protocol import Key
+from tests.service.in_process import GatedStore, push, service_on
 from tests.service.wire import A, B
-
-
-class GatedStore:
-    """The real store, whose commits wait while the gate is shut."""
-
-    def __init__(self, store):
-        self._store, self.gate, self.has_begun, self.failures = store, threading.Event(), threading.Event(), []
-        self.gate.set()
-
-    def __getattr__(self, name):
-        return getattr(self._store, name)
-
-    def commit(self, changes):
-        self.has_begun.set()
-        assert self.gate.wait(30)
-        if self.failures:
-            raise self.failures.pop()
-        return self._store.commit(changes)
-
-    async def held(self, work):
-        """Starts the work, and returns its task once its commit waits."""
-        self.gate.clear()
-        self.has_begun.clear()
-        task = asyncio.create_task(work)
-        assert await asyncio.to_thread(self.has_begun.wait, 30)
-        return task
-
-    def stored(self):
-        return self.read({Key("run", "r"): Seen()}, 0)[0]
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from rollstitch.service.delivery import Delivery
 from rollstitch.service.queries import pages, scan_for
 from rollstitch.service.queue.listing import forget_steps
 from rollstitch.service.rollout import Rollout
-from rollstitch.service.service import Service, in_worker
+from rollstitch.service.service import Service, in_worker, uninterrupted
 from rollstitch.service.snapshots import Publish, Snapshot
 from rollstitch.service.writer import Operation
 from rollstitch.store.protocol import Key
@@ -125,7 +125,7 @@ class Delete(Operation[bool]):
 
 async def open_rollouts(service: Service, run: str, openings: Sequence[Opening]) -> list[Opened]:
     operations = [Open(Key(run, opening.rollout_id), opening) for opening in openings]
-    results = await service.writer.run_all(operations)
+    results = await uninterrupted(service.writer.run_all(operations))  # "next" cannot be repeated to get the rest
     if any(opening.attempt for opening in openings):
         await tidy(service)
     _raise_first_refusal(operations, results)

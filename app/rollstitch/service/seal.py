@@ -17,7 +17,7 @@ from rollstitch.service.budget import Share
 from rollstitch.service.delivery import Delivery
 from rollstitch.service.public import public_record, trajectory_without_samples
 from rollstitch.service.rollout import not_found
-from rollstitch.service.service import Service, in_thread, in_worker, turn_to_reply
+from rollstitch.service.service import Service, in_thread, in_worker, turn_to_reply, uninterrupted
 from rollstitch.service.snapshots import Look, Publish, Published, Snapshot
 from rollstitch.service.waiting import once_complete
 from rollstitch.store.protocol import Key, Store
@@ -87,6 +87,11 @@ async def republish(service: Service, key: Key) -> None:
 
 
 async def publish(service: Service, publications: list[Publish]) -> list[Published | None]:
+    """The commit lands even if the caller hangs up, so it is counted then too."""
+    return await uninterrupted(_commit_and_count(service, publications)) if publications else []
+
+
+async def _commit_and_count(service: Service, publications: list[Publish]) -> list[Published | None]:
     results = [each if isinstance(each, Published) else None for each in await service.writer.run_all(publications)]
     first_seals = []
     for publication, result in zip(publications, results, strict=True):

@@ -1,7 +1,7 @@
 """What every operation shares: the store, its writer, the byte budget and the bounds on worker threads."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import ParamSpec, TypeVar
@@ -71,12 +71,17 @@ async def in_worker(
 
 async def in_thread(job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
     """A thread cannot be stopped, so a request that is cancelled keeps its place and its bytes until the job ends."""
-    work = asyncio.get_running_loop().run_in_executor(None, partial(job, *args, **kwargs))
+    return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, partial(job, *args, **kwargs)))
+
+
+async def uninterrupted(work: Awaitable[Result]) -> Result:
+    """A request that is cancelled meanwhile ends only once the work has."""
+    running = asyncio.ensure_future(work)
     try:
-        return await asyncio.shield(work)
+        return await asyncio.shield(running)
     finally:
-        if not work.done():
-            await asyncio.wait([work])
+        if not running.done():
+            await asyncio.wait([running])
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from rollstitch.service.queue.cards import Cards
 from rollstitch.service.queue.groups import reread_members
 from rollstitch.service.rollout import Rollout
 from rollstitch.service.seal import republish
-from rollstitch.service.service import Service
+from rollstitch.service.service import Service, uninterrupted
 from rollstitch.service.writer import Operation
 from rollstitch.store.protocol import Key, queue_key
 
@@ -52,7 +52,7 @@ class Unpin(Operation[None]):
 async def settle(service: Service, run: str, cards: Cards, step: StepCard | None) -> StepCard | None:
     """Moves a step that ``cards`` has read until it is taken, or gone."""
     while step and step.is_unsettled:
-        if not await advance(service, run, cards, step) or step.is_void:
+        if not await uninterrupted(advance(service, run, cards, step)) or step.is_void:
             step = await asyncio.to_thread(cards.step, step.name)
     return step
 
