@@ -1,9 +1,11 @@
 """A caller hangs up while its commit is under way. What it began is still finished, and counted."""
 
 import asyncio
+import gc
 
 import pytest
 
+from rollstitch.errors import Unavailable
 from rollstitch.records.requests import Opening, SealRequest
 from rollstitch.records.steps import TakeRequest
 from rollstitch.service.budget import Share
@@ -11,6 +13,7 @@ from rollstitch.service.lifecycle import open_rollouts
 from rollstitch.service.queue.groups import update
 from rollstitch.service.queue.steps import take
 from rollstitch.service.seal import seal
+from rollstitch.service.service import uninterrupted
 from rollstitch.store.opening import open_store
 from rollstitch.store.protocol import Key
 from tests.service.in_process import GatedStore, push, service_on
@@ -59,3 +62,19 @@ async def test_a_step_that_is_being_pinned_is_taken_and_counted(service):
     await update(service, "run")
     await hang_up_on(service, take(service, "run", "step", TakeRequest(groups=1)))
     assert metric(service, "groups_taken") == 1
+
+
+@pytest.mark.parametrize(("failure", "errors"), [(Unavailable, 0), (ValueError, 1)])
+async def test_a_failure_that_nobody_waits_for_is_logged_only_if_it_is_unexpected(caplog, failure, errors):
+    async def fail():
+        request.cancel()
+        await asyncio.sleep(0.01)
+        raise failure("store_unavailable", "it is down")
+
+    request = asyncio.create_task(uninterrupted(fail()))
+    with pytest.raises(asyncio.CancelledError):
+        await request
+    request = None  # asyncio reports a failure that was never read once its task is freed
+    await asyncio.sleep(0)
+    gc.collect()
+    assert [record.levelname for record in caplog.records] == ["ERROR"] * errors

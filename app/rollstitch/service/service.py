@@ -1,6 +1,7 @@
 """What every operation shares: the store, its writer, the byte budget and the bounds on worker threads."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -8,6 +9,7 @@ from typing import ParamSpec, TypeVar
 
 from anyio import CapacityLimiter
 
+from rollstitch.errors import RollstitchError
 from rollstitch.service.budget import Budget, Share
 from rollstitch.service.delivery import Judge
 from rollstitch.service.meters import Meters
@@ -20,6 +22,7 @@ from rollstitch.store.protocol import Key, Store
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 SIDE_WORKERS = 2
+logger = logging.getLogger(__name__)
 
 
 class Service:
@@ -78,10 +81,13 @@ async def uninterrupted(work: Awaitable[Result]) -> Result:
     """A request that is cancelled meanwhile ends only once the work has."""
     running = asyncio.ensure_future(work)
     try:
-        return await asyncio.shield(running)
-    finally:
-        if not running.done():
-            await asyncio.wait([running])
+        await asyncio.wait([running])
+    except asyncio.CancelledError:
+        await asyncio.wait([running])
+        if (error := running.exception()) and not isinstance(error, RollstitchError):
+            logger.error("a request failed after its caller had left", exc_info=error)
+        raise
+    return running.result()
 
 
 @asynccontextmanager
